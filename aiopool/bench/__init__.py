@@ -1,0 +1,1 @@
+"""Measure a function on each backend, to choose between them."""

@@ -1,0 +1,53 @@
+"""Single calls and fan-out."""
+
+import asyncio
+
+from . import jobs
+from .harness import BACKENDS, Row, benchmark
+from .peers import contestants, each, fan_out, our_pool, stdlib_executor
+
+
+@benchmark(backend=BACKENDS)
+async def round_trip(bench, backend):
+    def turn(call):
+        return bench.timed(lambda: call(jobs.echo, 7), expect=7)
+
+    async with contestants(backend) as (pool, peers):
+        figures = await bench.race(turn(pool.schedule), each(peers, turn), rounds=11)
+    yield Row(f"{backend} round trip", *figures, target={"thread": 2, "process": 1.5}[backend], headline=True)
+
+
+@benchmark(backend=BACKENDS)
+async def fan_out_no_ops(bench, backend):
+    count = bench.size(10_000 if backend == "thread" else 5_000, 100)
+
+    def turn(call):
+        return bench.rate(lambda: fan_out(call, jobs.echo, count), count, expect=list(range(count)))
+
+    async with contestants(backend) as (pool, peers):
+        # ``plain`` lets both of our calls share one race.
+        schedule, others, submit = await bench.race(
+            turn(pool.schedule), each(peers, turn), plain=turn(pool.submit), rounds=3, unit="/s", warm_up=False
+        )
+    targets = {"thread": (3, 7), "process": (5, 8)}[backend]
+    name = f"{backend} fan-out of {count:,} no-ops"
+    yield Row(f"{name}, schedule", schedule, others, unit="/s", target=targets[0])
+    yield Row(f"{name}, submit", submit, others, unit="/s", target=targets[1], headline=True)
+
+
+@benchmark(backend=BACKENDS)
+async def as_executor(bench, backend):
+    count = bench.size(10_000 if backend == "thread" else 3_000, 100)
+
+    def turn(executor):
+        def submit_all():
+            return [future.result() for future in [executor.submit(jobs.echo, index) for index in range(count)]]
+
+        # On a thread of its own, as in a program with no loop.
+        return bench.rate(lambda: asyncio.to_thread(submit_all), count, expect=list(range(count)))
+
+    with stdlib_executor(backend) as stdlib:
+        stdlib.submit(jobs.echo, 0).result()
+        async with our_pool(backend) as pool:
+            figures = await bench.race(turn(pool.as_executor()), {"stdlib": turn(stdlib)}, rounds=5, unit="/s")
+    yield Row(f"as_executor() fan-out, {backend}", *figures, unit="/s", target={"thread": 1.5, "process": 4}[backend])
