@@ -6,6 +6,8 @@ job, so it races where there is a batch of work, or a large array for its memory
 
 import asyncio
 import multiprocessing.pool
+import os
+import tempfile
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -122,6 +124,17 @@ async def contestants(backend, only=tuple(_PEERS)):
     async with open_peers(backend, only) as peers, our_pool(backend) as pool:
         await _warm(pool.schedule)
         yield pool, peers
+
+
+@asynccontextmanager
+async def held(submit):
+    """Keep every worker busy for the block, so that whatever it submits stays queued."""
+    with tempfile.NamedTemporaryFile() as gate:
+        blockers = asyncio.gather(*[submit(jobs.hold, gate.name) for _ in range(WORKERS)])
+        while os.path.getsize(gate.name) < WORKERS and not blockers.done():
+            await asyncio.sleep(0.001)
+        yield
+    await blockers
 
 
 def each(peers, turn):
