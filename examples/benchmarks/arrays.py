@@ -28,15 +28,17 @@ def same_array(expected):
 async def round_trip(bench, megabytes):
     async with contestants("process") as (pool, peers):
         with ExitStack() as stack:
+            warm_up = [(floats(8), 0.05)] * WORKERS  # Each worker imports numpy, off the clock.
+            for call in peers.values():
+                await asyncio.gather(*(call(jobs.read_all, *args) for args in warm_up))
             if installed("joblib"):
                 starmap = joblib_starmap("process", stack)
+                await starmap(jobs.read_all, warm_up)
 
                 async def on_joblib(fn, *args):
                     return (await starmap(fn, [args]))[0]
 
                 peers["joblib"] = on_joblib
-            for call in peers.values():  # Each worker imports numpy here, on an array that is quick to send.
-                await asyncio.gather(*(call(jobs.read_all, floats(8), 0.01) for _ in range(WORKERS)))
             source = floats(bench.size(megabytes * MB, MB // 2))
             check = same_array(source * 2)
 

@@ -125,6 +125,6 @@ def write_chart(records, path):
     axes.minorticks_off()
     axes.tick_params(left=False)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle("How many times better aiopool is than the best peer", fontweight="bold")
+    figure.suptitle("How many times better aiopool is than the peer named beside each bar", fontweight="bold")
     with rc_context({"svg.hashsalt": "aiopool"}):  # The same figures give the same file.
         figure.savefig(path, dpi=130, metadata={"Date": None})

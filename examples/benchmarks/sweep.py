@@ -30,8 +30,6 @@ from .peers import (
     stdlib_executor,
 )
 
-# The fastest for small jobs on one backend or the other; see `calls --peers`. Large payloads go to all of them.
-QUICK_PEERS = ("stdlib", "pebble", "anyio")
 SHORT = 0.02  # Seconds in a turn.
 
 sweep = benchmark(backend=BACKENDS)
@@ -70,18 +68,18 @@ async def callables(bench, backend):
     def turn(fn, argument, expected):
         return lambda call: bench.timed(lambda: call(fn, argument), expect=expected, seconds=SHORT)
 
-    async with contestants(backend, (*QUICK_PEERS, "loky")) as (pool, peers):
+    async with contestants(backend) as (pool, peers):
         by_value = peers
         if backend == "process":
             by_value = {f"{name} and cloudpickle": through_cloudpickle(peers[name]) for name in ("stdlib", "anyio")}
             by_value |= {name: call for name, call in peers.items() if name == "loky"}
         model = sys.modules["__main__"].ScriptModel(3)
-        # anyio runs the main script again in its workers, and so finds the class by name.
+        # The class is at the top level of the main script, so the peers' workers find it by name.
         for name, make, rivals in (
             ("lambda", turn(lambda value: value + 3, 4, 7), by_value),
             ("closure", turn(closure, 4, 7), by_value),
             ("bound method", turn(jobs.Adder(3).add, 4, 7), peers),
-            ("instance of a __main__ class", turn(jobs.echo, model, model), {**by_value, "anyio": peers["anyio"]}),
+            ("instance of a __main__ class", turn(jobs.echo, model, model), peers),
         ):
             yield await race(bench, f"{name}, {backend}", pool, make(pool.schedule), each(rivals, make))
 
@@ -104,7 +102,7 @@ async def options(bench, backend):
         async with asyncio.timeout(60):
             return await call(jobs.echo, 7)
 
-    async with contestants(backend, QUICK_PEERS) as (pool, peers):
+    async with contestants(backend) as (pool, peers):
         ordinary = each(peers, lambda call: turn(partial(call, jobs.echo, 7)))  # No peer has priorities or handles.
         timed_out = each(peers, lambda call: turn(partial(within_a_minute, call)))
         handle = await pool.register(jobs.echo)

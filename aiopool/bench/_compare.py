@@ -1,0 +1,162 @@
+"""Time one function on every backend."""
+
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Iterable
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from tqdm.auto import tqdm
+
+from .._os import usable_cpus
+from . import _candidates
+from ._advice import recommend
+from ._candidates import Candidate, Work
+from ._results import Comparison, Measurement, TargetError
+from .timing import LoopLag, interleave, median, percentile
+
+DEFAULT_SECONDS = 10.0
+_ROUNDS = 5
+_MAX_SAMPLES = 20_000  # For each turn. A tiny function makes millions, which change no percentile.
+
+
+class _Turn(NamedTuple):
+    calls: int
+    seconds: float
+    times: list[float]
+    lags: list[float]
+
+
+async def compare(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    total: int | None = None,
+    concurrency: int | None = None,
+    workers: Iterable[int] | None = None,
+    seconds: float = DEFAULT_SECONDS,
+    progress: bool = False,
+) -> Comparison:
+    """Time ``fn(*args)`` serially, on aiopool's threads and processes, and on the stdlib executors.
+
+    ``fn`` is called many times, and several times at once, with the same arguments. The serial turns block the
+    running loop. A backend on which ``fn`` fails, as when it will not pickle, gets a measurement with an ``error``.
+    If cancelled, it stops its workers first.
+
+    Args:
+        total: Measure ``parallel_for(total, fn, *args)`` instead, and sweep its block size too.
+        concurrency: Calls in flight. By default twice the most workers, or 1 with ``total``.
+        workers: The worker counts to try. By default up to four, from 1 to the usable CPUs.
+        seconds: About how long to measure in all. A slow function takes longer, as each row needs a few calls.
+        progress: Show a progress bar.
+
+    Raises:
+        TargetError: ``fn`` does not take these arguments, or it raised in a serial call.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, not {type(fn).__name__}")
+    if not isinstance(seconds, numbers.Real) or not 0 < seconds < math.inf:
+        raise ValueError(f"seconds must be a positive number, not {seconds!r}")
+    counts = _worker_counts(workers)
+    total = None if total is None else _positive("total", total)
+    if concurrency is None:
+        concurrency = 2 * counts[-1] if total is None else 1
+    work = Work(fn, args, total, _positive("concurrency", concurrency))
+    name = getattr(fn, "__name__", "")
+    name = name if name.isidentifier() else "fn"
+    _check_signature(name, work)
+
+    async with AsyncExitStack() as stack:
+        serial = await _candidates.serial(work)
+        _raise_if_failed(name, serial)
+        bar = stack.enter_context(
+            tqdm(desc="warming up", disable=not progress, leave=False, bar_format="{l_bar}{bar}| {elapsed}")
+        )
+        # The stdlib may fork, so it goes before the others start their threads.
+        theirs = [await _candidates.stdlib(work, backend, counts[-1], stack) for backend in ("process", "thread")]
+        candidates = [serial]
+        for backend in ("thread", "process"):
+            async for candidate in _candidates.ours(work, backend, counts, stack):
+                candidates.append(candidate)
+                bar.refresh()
+            candidates.append(theirs.pop())
+        measurements = await _measure(candidates, seconds, bar)
+    _raise_if_failed(name, serial)
+    advice = recommend(name, total, bool(args), inspect.iscoroutinefunction(fn), measurements)
+    return Comparison(name, total, work.concurrency, measurements, advice)
+
+
+def _positive(name: str, value: Any) -> int:
+    if not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if int(value) < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}")
+    return int(value)
+
+
+def _worker_counts(workers: Iterable[int] | None) -> list[int]:
+    if workers is None:
+        cpus = max(usable_cpus()[0], 2)
+        return sorted({1, max(cpus // 4, 1), cpus // 2, cpus})
+    if not isinstance(workers, Iterable):
+        raise TypeError(f"workers must be a list of counts, such as [1, 2, 4], not {type(workers).__name__}")
+    if counts := sorted({_positive("each of workers", count) for count in workers}):
+        return counts
+    raise ValueError("workers must not be empty")
+
+
+def _check_signature(name: str, work: Work) -> None:
+    try:
+        signature = inspect.signature(work.fn, follow_wrapped=False)
+    except ValueError:  # Some builtins have none; the first call will tell.
+        return
+    given = ["start", "stop"] * (work.total is not None) + [f"args[{index}]" for index in range(len(work.args))]
+    try:
+        signature.bind(*given)
+    except TypeError as error:
+        raise TargetError(
+            f"cannot call {name}({', '.join(given)}): {error}. "
+            "Arguments follow fn in compare(), and come from --setup on the command line."
+        ) from None
+
+
+def _raise_if_failed(name: str, serial: Candidate) -> None:
+    if serial.exception is not None:
+        raise TargetError(f"{name} raised {serial.measurement.error}") from serial.exception
+
+
+async def _measure(candidates: list[Candidate], seconds: float, bar: "tqdm[Any]") -> list[Measurement]:
+    working = [candidate for candidate in candidates if candidate.exception is None]
+    # A turn cannot end before its calls do, so a slow function gets fewer rounds.
+    rounds = min(max(int(seconds / (2 * sum(candidate.cost for candidate in working) + 1e-9)), 1), _ROUNDS)
+    bar.reset(rounds * len(working))
+
+    async def turn(candidate: Candidate) -> _Turn:
+        bar.set_description(f"{candidate.measurement.label:15}")
+        with LoopLag() as lag:
+            start = perf_counter()
+            times = await candidate.time(seconds / (rounds * len(working)))
+            elapsed = perf_counter() - start
+        bar.update()
+        return _Turn(len(times), elapsed, times[:_MAX_SAMPLES], lag.samples)
+
+    turns = await interleave({candidate: partial(turn, candidate) for candidate in working}, rounds)
+    return [c.measurement if c.exception is not None else _summarise(c.measurement, turns[c]) for c in candidates]
+
+
+def _summarise(blank: Measurement, turns: list[_Turn]) -> Measurement:
+    times = [time for turn in turns for time in turn.times]
+    lags = [lag for turn in turns for lag in turn.lags]
+    return replace(
+        blank,
+        calls=sum(turn.calls for turn in turns),
+        throughput=median(turn.calls / turn.seconds for turn in turns),
+        p50=percentile(times, 50),
+        p99=percentile(times, 99),
+        loop_lag_p50=percentile(lags, 50),
+        loop_lag_p99=percentile(lags, 99),
+    )
