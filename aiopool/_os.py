@@ -1,0 +1,318 @@
+"""Platform calls. Each Linux-only call stands beside what other POSIX systems get instead."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import mmap
+import os
+import select
+import selectors
+import signal
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Collection, Iterator
+from io import FileIO
+from typing import Any, Protocol, TypeVar
+
+LINUX = sys.platform == "linux"
+POSIX = os.name == "posix"
+SHARED_MEMORY = "memfd arenas" if LINUX else "unlinked temporary files" if POSIX else "none (threads only)"
+
+# From <linux/prctl.h> and <linux/memfd.h>.
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_MFD_CLOEXEC = 1
+_MAP_FIXED = 0x10  # The same on Linux, macOS and the BSDs.
+_MADV_POPULATE_WRITE = 23
+
+if POSIX:
+    import fcntl
+
+    # Some builds of CPython lack os.memfd_create, and the mmap module can neither map at a given address nor
+    # do without a descriptor of its own.
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _libc.mmap.restype = ctypes.c_ssize_t
+    _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+    _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+    _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def _checked(result: int) -> int:
+    if result == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+def _read(path: str) -> str:
+    """Return the text of a kernel file, or nothing where this system has no such file."""
+    try:
+        with open(path, "rb") as file:
+            return os.fsdecode(file.read()).strip()
+    except OSError:
+        return ""
+
+
+# Descriptors
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+_C = TypeVar("_C", bound=_Closable)
+_private: weakref.WeakSet[_Closable] = weakref.WeakSet()
+
+
+def private(resource: _C) -> _C:
+    """Have a descriptor closed in forked children, where it would hide this process's death from its peer."""
+    _private.add(resource)
+    return resource
+
+
+def _close_private() -> None:
+    for resource in list(_private):
+        resource.close()
+
+
+if POSIX:
+    os.register_at_fork(after_in_child=_close_private)
+
+
+def pipe() -> tuple[FileIO, FileIO]:
+    """Return the read and write ends of a new private pipe."""
+    read, write = os.pipe()
+    return private(FileIO(read, "r")), private(FileIO(write, "w"))
+
+
+def pipe_capacity(end: FileIO) -> int:
+    """Return how many bytes the pipe takes without blocking when it is empty."""
+    return fcntl.fcntl(end, fcntl.F_GETPIPE_SZ) if LINUX else 16384
+
+
+class SelectorPoller:
+    """The part of ``select.epoll`` that the pool uses, on the best selector that the system has."""
+
+    def __init__(self) -> None:
+        self._selector: Any = selectors.DefaultSelector()
+        self.register, self.unregister = self._selector.register, self._selector.unregister
+
+    def poll(self, timeout: float | None, maxevents: int) -> list[tuple[int, int]]:
+        return [(key.fd, events) for key, events in self._selector.select(timeout)]
+
+    def fileno(self) -> int:
+        return int(self._selector.fileno())
+
+    def close(self) -> None:
+        self._selector.close()
+
+
+READABLE = selectors.EVENT_READ  # Equal to EPOLLIN.
+if sys.platform == "linux":
+    Poller = select.epoll
+else:
+    Poller = SelectorPoller
+
+
+class Watchlist:
+    """Owns a poller, so that a forked child can close it."""
+
+    def __init__(self) -> None:
+        poller = Poller()
+        self.register, self.unregister = poller.register, poller.unregister
+        self.poll, self.fileno, self._close = poller.poll, poller.fileno, poller.close
+        private(self)
+
+    def close(self) -> None:
+        self._close()
+
+
+def lock_byte(fd: int, offset: int) -> None:
+    """Take a lock that other processes respect and that the kernel frees if this one dies."""
+    fcntl.lockf(fd, fcntl.LOCK_EX, 1, offset)
+
+
+def unlock_byte(fd: int, offset: int) -> None:
+    fcntl.lockf(fd, fcntl.LOCK_UN, 1, offset)
+
+
+# Shared memory
+
+
+def anonymous_file(size: int) -> int:
+    """Return the descriptor of a sparse file that has no name and goes with its last user."""
+    if LINUX:
+        fd = _checked(_libc.memfd_create(b"aiopool", _MFD_CLOEXEC))
+    else:
+        import tempfile
+
+        fd, path = tempfile.mkstemp(prefix="aiopool")
+        os.unlink(path)
+    try:
+        os.ftruncate(fd, size)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+def map_file(fd: int, offset: int, size: int, *, at: int | None = None, copy_on_write: bool = False) -> int:
+    """Map part of a file and return its address. With ``at``, it replaces what is mapped there."""
+    flags = (mmap.MAP_PRIVATE if copy_on_write else mmap.MAP_SHARED) | (_MAP_FIXED if at else 0)
+    return _checked(_libc.mmap(at, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset))
+
+
+def unmap(address: int, size: int) -> None:
+    _checked(_libc.munmap(address, size))
+
+
+def discard_pages(address: int, size: int) -> bool:
+    """Give shared pages back to the system. Returns whether they now read as zeros."""
+    return LINUX and size >= mmap.PAGESIZE and _libc.madvise(address, size, mmap.MADV_REMOVE) == 0
+
+
+def touch_pages(address: int, size: int) -> None:
+    """Fault in pages that are about to be written, all at once. Only a hint."""
+    if LINUX and size >= mmap.PAGESIZE:
+        _libc.madvise(address, size, _MADV_POPULATE_WRITE)
+
+
+# A memfd has no size limit, so a page fault on it can only fail (with SIGBUS) under strict overcommit.
+_FAULTS_CAN_FAIL = not LINUX or _read("/proc/sys/vm/overcommit_memory") == "2"
+
+
+def reserve_pages(fd: int, offset: int, size: int) -> None:
+    """Raise now if writing to this part of a file could raise SIGBUS later."""
+    if _FAULTS_CAN_FAIL and hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(fd, offset, size)
+
+
+def available_memory() -> float:
+    """Return an upper bound on the bytes that this process could still fill."""
+    fields = dict(line.split()[:2] for line in _read("/proc/meminfo").splitlines())
+    free = 1024 * (int(fields["MemAvailable:"]) + int(fields["SwapFree:"])) if fields else math.inf
+    limits = (_read(f"{at}/memory.max") or _read(f"{at}/memory.limit_in_bytes") for at in _cgroups("memory"))
+    return min([free, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def private_bytes() -> int:
+    """Return this process's resident memory, less files and shared memory."""
+    if LINUX:
+        _, resident, shared, *_ = _read("/proc/self/statm").split()
+        return (int(resident) - int(shared)) * mmap.PAGESIZE
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+# CPUs
+
+
+def _cgroups(controller: str, root: str = "") -> Iterator[str]:
+    """Yield the folders of this process's cgroup and of its ancestors, for v1 and v2."""
+    for line in _read(f"{root}/proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = f"{root}/sys/fs/cgroup/{controller if controllers else ''}"
+            parts = path.strip("/").split("/")
+            # A container often sees its own group at the mount point, under the host's longer path.
+            yield from (os.path.join(mount, *parts[:depth]) for depth in range(len(parts) + 1))
+
+
+def cpu_quota(root: str = "") -> float:
+    """Return the tightest cgroup quota on this process, in CPUs."""
+    tightest = math.inf
+    for at in _cgroups("cpu", root):
+        fields = _read(f"{at}/cpu.max").split() or [_read(f"{at}/cpu.cfs_{part}_us") for part in ("quota", "period")]
+        if all(field.isdigit() for field in fields):
+            tightest = min(tightest, int(fields[0]) / int(fields[1]))
+    return tightest
+
+
+def allowed_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if LINUX else set(range(os.cpu_count() or 1))
+
+
+def usable_cpus() -> tuple[int, str]:
+    """Return how many CPUs this process may really use, and what says so."""
+    count, quota = len(allowed_cpus()), cpu_quota()
+    if quota < count:
+        return math.ceil(quota), "cgroup quota"
+    return count, "CPU affinity" if LINUX else "CPU count"
+
+
+def numa_cpus(node: int) -> set[int]:
+    """Return the CPUs of a NUMA node; none if there is no such node."""
+    spans = (span.split("-") for span in _read(f"/sys/devices/system/node/node{node}/cpulist").split(",") if span)
+    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+
+
+def tune_thread(name: str, cpus: Collection[int] | None, nice: int | None) -> None:
+    """Name, pin and deprioritise the calling thread. Threads and processes that it starts inherit this."""
+    if LINUX:
+        _libc.prctl(_PR_SET_NAME, name.encode(errors="replace")[:15], 0, 0, 0)
+        if cpus:
+            os.sched_setaffinity(0, cpus)
+    # Only Linux keeps a nice value for each thread.
+    if nice and (LINUX or (POSIX and threading.current_thread() is threading.main_thread())):
+        os.nice(nice)
+
+
+def pause() -> None:
+    """Let go of the GIL and of the CPU for a moment, without sleeping."""
+    if POSIX:
+        _libc.sched_yield()
+    else:
+        time.sleep(0)
+
+
+def limit_stack(size: int) -> None:
+    """Set how far the main thread's stack may grow."""
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_STACK, (size, resource.getrlimit(resource.RLIMIT_STACK)[1]))
+
+
+def cpu_clock() -> int | None:
+    """Return a clock that any thread can pass to ``time.clock_gettime`` for the calling thread's CPU time."""
+    return time.pthread_getcpuclockid(threading.get_ident()) if LINUX else None
+
+
+# Process lifetime
+
+
+def signal_on_parent_death(signum: int) -> None:
+    """Ask for a signal when the thread that started this process ends. Elsewhere, a socket's EOF has to do."""
+    if LINUX:
+        _libc.prctl(_PR_SET_PDEATHSIG, int(signum), 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of every descendant whose own parent dies."""
+    if LINUX:
+        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with(lifeline: int) -> None:
+    """Have the kernel kill this process group when the pipe's write end closes. It needs no GIL and no watcher."""
+    if LINUX:
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def child_pids() -> list[int]:
+    """Return this process's children, adopted ones included."""
+    pids = filter(str.isdigit, os.listdir("/proc") if LINUX else ())
+    me = [str(os.getpid())]
+    return [int(pid) for pid in pids if _read(f"/proc/{pid}/stat").rpartition(")")[2].split()[1:2] == me]
+
+
+def kill_group(pid: int) -> None:
+    """Kill a process group, if any of it is left."""
+    try:
+        os.killpg(pid, signal.SIGKILL)
+    except (ProcessLookupError, PermissionError):
+        pass

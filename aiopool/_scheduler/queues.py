@@ -1,0 +1,136 @@
+"""The queues that jobs wait in. Sets of workers and sets of queues are bit masks."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, Protocol, TypeVar
+
+# Seconds that waiting work may be passed over before it gets a turn regardless. A few blocks' worth.
+PATIENCE = 0.02
+
+_tiebreak = itertools.count()
+
+
+class Rank(Protocol):
+    """What the scheduler needs to know about a call."""
+
+    priority: int
+    bulk: bool  # Part of a many-item call, so single jobs go first.
+
+
+class Work(Protocol):
+    """What the scheduler needs to know about a job."""
+
+    queued_at: float
+
+    @property
+    def spec(self) -> Rank: ...
+
+
+J = TypeVar("J", bound=Work)
+
+
+def span_mask(start: int, limit: int) -> int:
+    return (1 << limit) - (1 << start)
+
+
+def members(mask: int) -> list[int]:
+    return [index for index in range(mask.bit_length()) if mask >> index & 1]
+
+
+class Lane(Generic[J]):
+    """One event loop's share of a scheduler."""
+
+    def __init__(self, splits: bool) -> None:
+        self.splits = splits  # False for callers without a loop, who are at home everywhere.
+        self.home = 0
+        self.bound = 0  # The home that the user chose, if any.
+        self.strict = False
+        self.ranked = 0  # How many of its queued jobs have a priority.
+        self.queues: dict[tuple[int, bool], Queue[J]] = {}
+
+
+class Queue(Generic[J]):
+    """The waiting jobs of one lane that prefer the same workers.
+
+    ``jobs`` may be appended to and popped from the left without the scheduler's lock. All else needs it.
+    """
+
+    __slots__ = (
+        "allowed",
+        "bit",
+        "bulk",
+        "hint",
+        "jobs",
+        "lane",
+        "listed",
+        "near",
+        "own",
+        "passed_over",
+        "pinned",
+        "ranked",
+    )
+
+    def __init__(self, lane: Lane[J], bit: int, hint: int, pinned: bool) -> None:
+        self.lane = lane
+        self.bit = bit
+        self.hint = hint  # No hint means the lane's home.
+        self.pinned = pinned  # The hint is a wall.
+        self.own = 0  # Workers that these jobs are meant for.
+        self.near = 0  # Workers whose steal partition holds one of those.
+        self.allowed = 0  # Workers that may run them at all.
+        self.listed = False  # Whether the scheduler's `ready` has this queue.
+        self.jobs: deque[J] = deque()
+        self.bulk: deque[J] = deque()
+        self.ranked: list[tuple[int, float, int, J]] = []  # A heap of the jobs whose priority is not 0.
+        self.passed_over = 0.0  # When a single job first went ahead of the waiting bulk.
+
+    def __len__(self) -> int:
+        return len(self.jobs) + len(self.bulk) + len(self.ranked)
+
+    def push(self, job: J, front: bool = False) -> None:
+        spec = job.spec
+        if spec.priority:
+            heapq.heappush(self.ranked, (-spec.priority, job.queued_at, next(_tiebreak), job))
+            self.lane.ranked += 1
+        elif front:
+            (self.bulk if spec.bulk else self.jobs).appendleft(job)
+        else:
+            (self.bulk if spec.bulk else self.jobs).append(job)
+
+    def urgency(self) -> int:
+        """Return the priority of the job that `pop` would give."""
+        top = -self.ranked[0][0] if self.ranked else 0
+        return max(top, 0) if self.jobs or self.bulk else top
+
+    def pop(self, now: float) -> J | None:
+        if self.ranked and self.urgency():
+            self.lane.ranked -= 1
+            return heapq.heappop(self.ranked)[-1]
+        if self.bulk:
+            self.passed_over = self.passed_over or now
+            if not self.jobs or now - self.passed_over > PATIENCE:
+                self.passed_over = 0.0
+                return self.bulk.popleft()
+        try:
+            return self.jobs.popleft()
+        except IndexError:
+            return None
+
+    def keep(self, wanted: Callable[[J], bool]) -> None:
+        """Drop the jobs that are not wanted, and keep the order of the rest."""
+        for line in self.jobs, self.bulk:
+            taken = []
+            try:
+                for _ in range(len(line)):
+                    taken.append(line.popleft())
+            except IndexError:  # A worker took some meanwhile.
+                pass
+            line.extendleft(filter(wanted, reversed(taken)))
+        kept = [entry for entry in self.ranked if wanted(entry[-1])]
+        self.lane.ranked -= len(self.ranked) - len(kept)
+        heapq.heapify(kept)
+        self.ranked = kept
