@@ -1,0 +1,1 @@
+"""How functions, values and errors travel between processes."""

@@ -1,0 +1,76 @@
+"""Tells which modules a worker can import by name, and imports them there."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+_verdicts: dict[str, tuple[ModuleType, bool]] = {}
+
+# A worker process replaces this, to keep imports off the clock of a job's timeout.
+importing: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
+
+
+def importable(name: Any) -> bool:
+    """Return whether importing ``name`` in a worker gives the module that it names here."""
+    module = sys.modules.get(name) if isinstance(name, str) else None
+    if module is None:
+        return False
+    known, verdict = _verdicts.get(name, (None, False))
+    if known is not module:
+        verdict = name not in ("__main__", "__mp_main__") and _findable(name, module)
+        _verdicts[name] = module, verdict
+        if not verdict and name != "__main__" and getattr(module, "__name__", None) == name:
+            cloudpickle.register_pickle_by_value(module)  # For its classes.
+    return verdict
+
+
+def _findable(name: str, module: ModuleType) -> bool:
+    package, _, _ = name.rpartition(".")
+    if package and not importable(package):
+        return False
+    file = getattr(module, "__dict__", {}).get("__file__")
+    if package and not (isinstance(file, str) and file.endswith(".py")):
+        return True  # An extension or an alias, which its package sets up.
+    path = getattr(sys.modules[package], "__path__", None) if package else None
+    if package and path is None:
+        return True
+    for finder in sys.meta_path:
+        if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path)) is not None:
+            return not spec.has_location or file is None or spec.origin == file or bool(package)
+    return False
+
+
+def forget_verdicts() -> None:
+    """Judge every module afresh, as the search path has changed."""
+    _verdicts.clear()
+
+
+def load(name: str) -> ModuleType:
+    with contextlib.nullcontext() if name in sys.modules else importing():
+        return importlib.import_module(name)
+
+
+def attribute(module: Any, qualname: str) -> Any:
+    for part in qualname.split("."):
+        module = getattr(module, part, None)
+    return module
+
+
+def reduce_module(module: ModuleType, parcel: object) -> Any:
+    if importable(module.__name__):
+        return load, (module.__name__,)
+    if module.__name__ in ("__main__", "__mp_main__"):
+        raise TypeError("the __main__ module itself cannot be sent to a worker; name its functions directly")
+    contents = {name: value for name, value in vars(module).items() if name not in _NOT_COPIED}
+    return ModuleType, (module.__name__,), contents
+
+
+_NOT_COPIED = frozenset({"__builtins__", "__loader__", "__spec__"})

@@ -1,0 +1,63 @@
+"""A packed value, and the state of packing one."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+from . import heap
+from .segments import Lease
+
+LOOP_BUDGET = 256 << 10  # Bytes that an event loop may copy for one value. More goes to a thread.
+SLOT_THRESHOLD = 32 << 10  # Bytes. From here on, a slot of shared memory is cheaper than the pipe.
+
+# What crosses the pipe: a pickle, or (pickle or its slot and length, slots used, out-of-band buffers).
+Wire = bytes | tuple[bytes | tuple[int, int], list[tuple[int, bool]], list[tuple[int, int]]]
+
+
+class Mode(enum.Enum):
+    """How the receivers get ordinary arrays."""
+
+    ONCE = enum.auto()  # There is one receiver, which keeps the buffer.
+    FROZEN = enum.auto()  # All receivers share one read-only buffer.
+    COPIED = enum.auto()  # Each receiver copies the buffer.
+
+
+class TooHeavy(BaseException):
+    """Packing would copy more than an event loop may. It has to start again on a thread."""
+
+
+class Parcel:
+    """A value on its way to another process. The shared memory that it names stays put while the parcel lives."""
+
+    __slots__ = ("budget", "buffers", "leases", "memo", "mode", "remote", "reply", "size", "wire", "writable")
+
+    wire: Wire
+
+    def __init__(
+        self, mode: Mode = Mode.ONCE, *, budget: float = float("inf"), reply: bool = False, remote: bool = False
+    ) -> None:
+        self.mode = mode
+        self.budget = budget  # Bytes that packing may copy.
+        self.reply = reply  # It goes from a worker to the caller.
+        self.remote = remote  # The receiver cannot map our memory.
+        self.size = 0  # Bytes copied so far.
+        self.writable = False  # The receiver will be able to write to the sender's arrays.
+        self.leases: dict[int, Lease] = {}
+        self.buffers: list[tuple[int, int]] = []
+        self.memo: dict[int, Any] = {}  # Stand-ins for the scopes and cells that functions share, by id.
+
+    def spend(self, nbytes: int) -> None:
+        self.size += nbytes
+        if self.size > self.budget:
+            raise TooHeavy
+
+    def refer(self, lease: Lease) -> int:
+        self.leases[lease.key] = lease
+        return lease.key
+
+    def slot(self, nbytes: int) -> Lease:
+        """Return a slot of this parcel's own, ready to be filled."""
+        lease = heap.allocate_to_fill(nbytes)
+        self.refer(lease)
+        return lease

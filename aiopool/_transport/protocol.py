@@ -1,0 +1,75 @@
+"""What a pool, its template and its workers say to each other. docs/architecture.md has the picture."""
+
+from __future__ import annotations
+
+import signal
+import socket
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+# The job pipe carries a LENGTH and then one marshalled batch: (first serial number, surroundings or None, orders).
+# An order is (target, arguments, extras). The target is an importable function's address, a resident's token, or
+# None if the function is packed with its arguments. The extras are None, or (the resident itself if the worker may
+# lack it, whether to keep it, slots lent for the result, context variables).
+LENGTH = struct.Struct("<I")
+
+# The result pipe carries frames: a header of (length, kind, start time, end time), then that many bytes.
+FRAME = struct.Struct("<IBdd")
+VALUE = 0  # A job's result as a bare pickle; empty for None.
+OUTCOME = 1  # Marshalled: (succeeded, wire, slots kept or dropped, slot sizes used, wants to retire).
+HOLDINGS = 2  # Marshalled: slots kept or dropped, between jobs.
+LOG = 3  # A pickled log record.
+STDOUT, STDERR = 4, 5  # Marshalled text.
+
+# The cells of a worker's page of shared doubles.
+RUNNING = 0  # Written by the worker: the serial number of the last job that it began.
+STARTED = 1  # Written by the worker: when that job began, or infinity once it has ended.
+CANCELLED = 2  # Written by the pool: the serial number of a job that should stop.
+WANTED = 3  # Written by the pool: other work is waiting, so a runner should yield.
+PAGE_BYTES = 32
+
+# Sockets carry records of four integers, some with descriptors. The first integer is one of these.
+RECORD = struct.Struct("<4q")
+FORK = 0  # To the template: child number, worker index, whether the owner uses numpy; the worker's descriptors.
+FORKED = 1  # From the template: child number, pid or 0, errno.
+EXITED = 2  # From the template: child number, exit code.
+ARENA = 3  # To a worker: number, slot size, slot count; its descriptor.
+RETIRED = 4  # To a worker: the number of an arena that is gone.
+ALLOCATE = 5  # From a worker: bytes, whether shared, whether zeroed.
+GRANTED = 6  # To a worker: key or 0, whether warm, errno.
+NUDGE = 7  # From a worker: there is something in the result pipe.
+
+SETTINGS_VARIABLE = "AIOPOOL_TEMPLATE_SETTINGS"
+INTERRUPT = getattr(signal, "SIGUSR2", signal.SIGTERM)
+IMPORT_ALLOWANCE = 30.0  # Seconds that a worker may spend importing a job's module before its timeout starts.
+
+
+class Settings(NamedTuple):
+    """What every worker of a pool is told once, through the template."""
+
+    name: str
+    preload: list[str]
+    cpus: list[int] | None
+    nice: int
+    spin: float
+    stack_size: int | None
+    max_memory: int | None
+    overrides: dict[str, str]  # Environment variables that cap thread pools.
+
+
+def send(channel: socket.socket, kind: int, a: int = 0, b: int = 0, c: int = 0, fds: Sequence[int] = ()) -> None:
+    record = RECORD.pack(kind, a, b, c)
+    if fds:
+        socket.send_fds(channel, [record], fds)
+    else:
+        channel.sendall(record)
+
+
+def receive(channel: socket.socket) -> tuple[tuple[int, ...], list[int]] | None:
+    """Return the next record and its descriptors, or ``None`` once the peer is gone."""
+    try:
+        data, fds, _, _ = socket.recv_fds(channel, RECORD.size, 8)
+    except ConnectionError:
+        return None
+    return (RECORD.unpack(data), fds) if data else None

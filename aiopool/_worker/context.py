@@ -1,0 +1,85 @@
+"""What a job can learn about the worker that it runs on."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import asyncio
+
+EVERY_POOL = object()  # The owner of a worker in another process, where calls on any pool run inline.
+
+
+class Interrupted(KeyboardInterrupt):
+    """Raised inside a cancelled job that outstayed its grace. Unlike other exceptions, asyncio lets it through."""
+
+
+class Worker:
+    """A worker as its own jobs see it."""
+
+    def __init__(self, index: int, owner: object) -> None:
+        self.index = index
+        self.owner = owner
+        self.task: asyncio.Task[Any] | None = None  # The `async def` job that is running.
+        self._runner: asyncio.Runner | None = None
+
+    def cancelled(self) -> bool:
+        return False
+
+    def wanted(self) -> bool:
+        """Return whether other work is waiting for this worker."""
+        return False
+
+    def finish(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """Run a job's coroutine to its end on this worker's own loop."""
+        if self._runner is None:
+            import asyncio
+
+            # With a factory, the runner leaves the thread's current loop alone, for jobs that call asyncio.run.
+            self._runner = asyncio.Runner(loop_factory=asyncio.SelectorEventLoop)
+        loop = self._runner.get_loop()
+        task = self.task = loop.create_task(coroutine)
+        try:
+            return loop.run_until_complete(task)
+        except Interrupted:
+            if task.cancel():  # It was waiting, so its `finally` blocks have yet to run.
+                loop.run_until_complete(task)
+            raise
+        finally:
+            self.task = None
+            del task
+
+    def close(self) -> None:
+        if self._runner is not None:
+            self._runner.close()
+
+
+class _Here(threading.local):
+    # Not a context variable, which would leak back to the caller's loop through call_soon_threadsafe.
+    worker: Worker | None = None
+
+
+here = _Here()
+
+
+def occupy_process(worker: Worker) -> None:
+    """Make every thread of this process part of one worker."""
+    _Here.worker = worker
+
+
+def worker() -> Worker:
+    """Return the worker that runs the calling job."""
+    assert here.worker is not None
+    return here.worker
+
+
+def current_worker_id() -> int | None:
+    """Return the number of the worker that runs this job, from 0 to ``num_workers() - 1``; ``None`` outside one."""
+    return None if here.worker is None else here.worker.index
+
+
+def cancelled() -> bool:
+    """Return whether the job that calls this has been cancelled or has timed out. ``False`` outside a job."""
+    return here.worker is not None and here.worker.cancelled()

@@ -1,0 +1,233 @@
+"""The job loop of a worker process."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import marshal
+import math
+import os
+import select
+import signal
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar, copy_context
+from io import FileIO
+from time import perf_counter
+from types import CoroutineType
+from typing import Any
+
+from .. import _os
+from .._errors import contain
+from .._transport import codec, functions, heap, modules, protocol
+from .._transport.exceptions import Raised
+from .._transport.parcel import Parcel, Wire
+from .._transport.protocol import CANCELLED, LENGTH, RUNNING, STARTED, WANTED, Settings
+from .._transport.surroundings import Surroundings
+from . import context, own_globals
+from .channel import Channel
+from .mirror import Mirror
+
+_TIDY_AFTER = 1000  # Milliseconds of idleness after which views that only cycles keep alive are collected.
+
+
+class ProcessWorker(context.Worker):
+    def __init__(self, index: int, settings: Settings, fds: list[int]) -> None:
+        super().__init__(index, context.EVERY_POOL)
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        self._jobs, self._tickets = (_os.private(FileIO(fd, "r")) for fd in fds[:2])
+        _os.die_with(fds[2])
+        _os.tune_thread(f"{settings.name[:11]}-p{index}", None, None)
+        self._settings = settings
+        results, control = _os.private(FileIO(fds[3], "w")), _os.private(socket.socket(fileno=fds[4]))
+        self._channel = heap.allocator = Channel(results, control)
+        self._page = memoryview(self._channel.await_grant(False)[0]).cast("B").cast("d")
+        self._mirror = Mirror(self._channel, settings.overrides)
+        self._incoming = select.poll()
+        self._incoming.register(self._jobs, select.POLLIN)
+        self._context = copy_context()  # What every job starts from.
+        self._interruptible = False
+        self._untidy = False  # A job has left a view alive since we last collected garbage.
+        self.residents: dict[int, Callable[..., Any]] = {}
+        modules.importing = self._off_the_clock
+        signal.signal(protocol.INTERRUPT, self._interrupt)
+        context.occupy_process(self)
+        if "numpy.random" in sys.modules:  # The `random` module reseeds itself after a fork.
+            sys.modules["numpy.random"].seed()
+
+    def close(self) -> None:
+        super().close()
+        self._mirror.flush()
+        self._channel.close()
+        for end in self._jobs, self._tickets:
+            end.close()
+
+    def cancelled(self) -> bool:
+        return self._page[CANCELLED] == self._page[RUNNING]
+
+    def wanted(self) -> bool:
+        return bool(self._page[WANTED])
+
+    def _interrupt(self, *signal_and_frame: object) -> None:
+        if self._interruptible and self.cancelled():
+            self._interruptible = False
+            self._channel.exchange.interrupt()
+
+    @contextlib.contextmanager
+    def _off_the_clock(self) -> Iterator[None]:
+        started, began = self._page[STARTED], perf_counter()
+        self._page[STARTED] = started + protocol.IMPORT_ALLOWANCE
+        try:
+            yield
+        finally:
+            self._page[STARTED] = started + perf_counter() - began
+
+    def boot(self, initializer: Callable[[], object] | None) -> None:
+        for name in self._settings.preload:  # Already done, unless the template failed to. Then this says why.
+            modules.load(name)
+
+        def call() -> None:
+            if initializer is not None and type(value := initializer()) is CoroutineType:
+                self.finish(value)
+
+        own_globals.initialize(call)
+        self._mirror.keep_changes()
+        self._context = copy_context()
+
+    def serve(self) -> None:
+        own_globals.watch()
+        while (message := self._receive()) is not None:
+            serial, surroundings, orders = message
+            left = len(orders)
+            for order in orders:
+                left -= 1
+                more = self._run(serial, surroundings, order, left > 0)
+                if not self._mirror.place.is_current():
+                    self._mirror.restore()
+                if not more:
+                    break
+                serial, surroundings = serial + 1, None
+
+    def _receive(self) -> Any:
+        deadline = perf_counter() + self._settings.spin
+        while perf_counter() < deadline and not self._incoming.poll(0):
+            os.sched_yield()
+        if self._untidy and not self._incoming.poll(_TIDY_AFTER):
+            self._untidy = False
+            gc.collect()
+            self._channel.report_holdings()
+        data = b""
+        while chunk := self._jobs.read(65536):
+            data += chunk
+            if len(data) >= LENGTH.size and len(data) == LENGTH.size + LENGTH.unpack_from(data)[0]:
+                message = marshal.loads(data[LENGTH.size :])
+                if len(message) == 2:  # Too long for the pipe: this is its slot and length.
+                    message = marshal.loads(memoryview(self._channel.borrow(message[0], False)).cast("B")[: message[1]])
+                return message
+        return None
+
+    def _run(self, serial: int, surroundings: Wire | None, order: Any, more: bool) -> bool:
+        """Run one job and send its outcome. Returns whether we own the next job of the batch."""
+        page, channel = self._page, self._channel
+        start = page[STARTED] = perf_counter()
+        page[RUNNING] = serial
+        if surroundings is not None:
+            self._mirror.adopt(Surroundings(*codec.unpack(surroundings)))
+        succeeded = True
+        try:
+            try:
+                self._interruptible = True
+                value = None if page[CANCELLED] == serial else self._context.copy().run(self._call, *order)
+            finally:
+                self._interruptible = False
+        except BaseException as error:
+            succeeded, value = False, Raised(_without_our_frames(contain(error)))
+        if channel.results.closed:  # The job forked, and we are the child.
+            os._exit(0)
+        end = perf_counter()
+        wire: Wire = b""
+        if value is not None:
+            try:
+                wire = codec.pack(value, Parcel(reply=True)).wire
+            except BaseException as problem:
+                error_instead = codec.failure(f"pickle the job's result, a {type(value).__qualname__}", problem)
+                succeeded, wire = False, codec.pack(Raised(error_instead), Parcel(reply=True, remote=True)).wire
+            del value
+        if own_globals.lent:
+            own_globals.take_back()
+        self._mirror.flush()
+        limit = self._settings.max_memory
+        retire = channel.broken or (limit is not None and _os.private_bytes() > limit)
+        page[STARTED] = math.inf
+        # Take the next ticket before sending this result. Otherwise: 1. the pool takes our tickets back; 2. it
+        # reads this result and sends a new batch; 3. we take a ticket of that batch and run a job of the old one.
+        more = more and not retire and bool(self._tickets.read(1))
+        if succeeded and type(wire) is bytes and not (channel.changed or retire):
+            channel.send(protocol.VALUE, wire, start, end)
+        else:
+            with channel.exchange:
+                changes, sizes, channel.sizes = channel.holdings(), channel.sizes, []
+                self._untidy |= any(key in channel.kept for key, _ in changes) or len(channel.kept) > 1
+                channel.send(protocol.OUTCOME, marshal.dumps((succeeded, wire, changes, sizes, retire)), start, end)
+        channel.spares = []
+        return more
+
+    def _call(self, target: str | int | None, arguments: Wire, extras: Any) -> Any:
+        try:
+            fn = None if extras is None else self._prepare(target, *extras)
+            args: Any = codec.unpack(arguments) if arguments else ()
+            if target is None:
+                fn, args = args
+            elif fn is None:
+                fn = functions.at_address(target) if isinstance(target, str) else self.residents[target]
+        except context.Interrupted:
+            raise
+        except BaseException as problem:
+            raise codec.failure("unpickle the job in its worker", problem) from problem
+        value = fn(*args)
+        return self.finish(value) if type(value) is CoroutineType else value
+
+    def _prepare(self, token: Any, resident: Wire | None, keep: bool, spares: Any, variables: Wire | None) -> Any:
+        self._channel.spares = spares
+        variable: ContextVar[Any]
+        for variable, value in codec.unpack(variables) if variables else ():
+            variable.set(value)
+        if resident is None or token in self.residents:
+            return None
+        fn = codec.unpack(resident)
+        if keep:
+            self.residents[token] = fn
+        return fn
+
+
+def _without_our_frames(error: BaseException) -> BaseException:
+    step = error.__traceback__
+    while step is not None and step.tb_next is not None and step.tb_frame.f_globals is globals():
+        step = step.tb_next
+    return BaseException.with_traceback(error, step)
+
+
+def _current() -> ProcessWorker:
+    worker = context.worker()
+    assert isinstance(worker, ProcessWorker)
+    return worker
+
+
+def boot(initializer: Callable[[], object] | None) -> None:
+    """The first job of every worker."""
+    _current().boot(initializer)
+
+
+def forget(token: int, collect: bool) -> None:
+    """The job that drops a resident."""
+    _current().residents.pop(token, None)
+    if collect:
+        gc.collect()
+
+
+def main(index: int, settings: Settings, fds: list[int]) -> None:
+    worker = ProcessWorker(index, settings, fds)
+    worker.serve()
+    worker.close()

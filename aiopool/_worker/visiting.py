@@ -1,0 +1,70 @@
+"""Runs a job somewhere other than a worker's job loop: on a borrowed executor, or inside another job."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .._errors import contain
+from .._transport import codec
+from .._transport.exceptions import Raised
+from .._transport.parcel import Parcel, Wire
+from . import context
+from .bodies import settle
+
+_residents: dict[bytes, dict[int, Callable[..., Any]]] = {}  # By pool, then by token.
+
+
+class Guest(context.Worker):
+    """Stands for a worker on another thread, or inside its own job. It has a loop of its own."""
+
+    def __init__(self, host: context.Worker) -> None:
+        super().__init__(host.index, host.owner)
+        self._host = host
+
+    def cancelled(self) -> bool:
+        return self._host.cancelled()
+
+
+def visit(worker: context.Worker, fn: Callable[..., Any], *args: Any) -> Any:
+    """Call ``fn`` as one of ``worker``'s jobs. Returns its result or a `Raised`."""
+    before, context.here.worker = context.here.worker, worker
+    try:
+        return settle(fn(*args))
+    except context.Interrupted:
+        raise
+    except BaseException as error:
+        return Raised(contain(error))
+    finally:
+        context.here.worker = before
+        worker.close()
+
+
+def run_packed(
+    index: int, pool: bytes, alive: list[int], token: int | None, resident: Wire | None, arguments: Wire
+) -> Wire | None:
+    """Return the packed outcome of a job, or ``None`` if this worker lacks the resident."""
+    known = _residents.setdefault(pool, {})
+    for stale in known.copy().keys() - alive:
+        known.pop(stale, None)
+    fn = known.get(token or 0)
+    if token is not None and fn is None and resident is None:
+        return None
+    try:
+        args = codec.unpack(arguments)
+        if token is None:
+            fn, args = args
+        elif fn is None and resident is not None:
+            fn = codec.unpack(resident)
+            if token in alive:
+                fn = known.setdefault(token, fn)
+    except Exception as problem:
+        value = Raised(codec.failure("unpickle the job in its worker", problem))
+    else:
+        assert fn is not None
+        value = visit(context.Worker(index, context.EVERY_POOL), fn, *args)
+    try:
+        parcel = codec.pack(value, Parcel(reply=True, remote=True))
+    except Exception as problem:
+        parcel = codec.pack(Raised(codec.failure("pickle the job's result", problem)), Parcel(reply=True, remote=True))
+    return parcel.wire
