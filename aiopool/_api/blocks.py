@@ -1,0 +1,119 @@
+"""`map_blocks`: cutting arrays into blocks, and collecting what comes back."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .._transport.arrays import Array, shared_lease
+from .._transport.parcel import LOOP_BUDGET
+from .._worker.slices import Output, compute, cut
+from . import checks
+from .gang import Call
+from .ranges import check_range, count_blocks
+from .stream import Stream
+from .waiting import off_loop
+
+_BLOCK_BYTES = 512 << 10  # Of the largest input, so that numpy's temporaries stay in the cache.
+_FEWEST_BLOCKS = 16  # A small array may still have a slow function.
+_ROWS_PER_HALO = 8  # Keeps the rows that are computed twice to a quarter.
+_NARROWEST = 128  # Elements. A thinner slice of the last axis wastes most of each cache line that it reads.
+
+
+def _check(arrays: tuple[Any, ...], out: Any, axis: int) -> list[Array]:
+    if not arrays:
+        raise TypeError("map_blocks() needs at least one array after fn")
+    if out is not None and not isinstance(out, np.ndarray):
+        raise TypeError(f"out must be a numpy array, not a {type(out).__qualname__}")
+    if out is not None and not out.flags.writeable:
+        raise ValueError("out is read-only")
+    inputs = [np.asanyarray(array) for array in arrays]
+    named = {f"arrays[{position}]": array for position, array in enumerate(inputs)}
+    for name, array in (named if out is None else named | {"out": out}).items():
+        if not -array.ndim <= axis < array.ndim:
+            raise ValueError(f"axis {axis} is out of range for {name}, whose shape is {array.shape}")
+        if array.shape[axis] != inputs[0].shape[axis]:
+            lengths = f"{name} has length {array.shape[axis]} but arrays[0] has {inputs[0].shape[axis]}"
+            raise ValueError(f"{lengths}, along axis {axis}")
+    return inputs
+
+
+def _rows_per_block(inputs: list[Array], axis: int, halo: int) -> int:
+    length = inputs[0].shape[axis]
+    rows = _BLOCK_BYTES * length // max(1, *(array.nbytes for array in inputs))
+    if inputs[0].ndim > 1 and axis % inputs[0].ndim == inputs[0].ndim - 1:
+        rows = max(rows, _NARROWEST)
+    return max(min(rows, count_blocks(length, _FEWEST_BLOCKS)), _ROWS_PER_HALO * halo, 1)
+
+
+class _Input:
+    """An input as it was when the call began, even where ``out`` overwrites it."""
+
+    def __init__(self, array: Array, axis: int, halo: int) -> None:
+        self._array, self._axis, self._halo = array, axis, halo
+        self._edges: dict[int, tuple[Array, Array]] | None = None  # Copies of the rows around each block's start.
+
+    def protect(self, out: Array, rows: int) -> None:
+        array, axis, halo = self._array, self._axis, self._halo
+        if (array.ctypes.data, array.shape, array.strides) != (out.ctypes.data, out.shape, out.strides):
+            self._array = array.copy()
+        elif halo:  # A block overwrites only its own rows, so only what its neighbours read of them needs keeping.
+            self._edges = {
+                edge: (cut(array, axis, max(edge - halo, 0), edge).copy(), cut(array, axis, edge, edge + halo).copy())
+                for edge in (*range(0, array.shape[axis], rows), array.shape[axis])
+            }
+
+    def block(self, start: int, stop: int) -> Array | list[Array]:
+        if self._edges is None:
+            return cut(self._array, self._axis, max(start - self._halo, 0), stop + self._halo)
+        return [self._edges[start][0], cut(self._array, self._axis, start, stop), self._edges[stop][1]]
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def _store(output: Output, results: list[tuple[int, Array]]) -> None:
+    for start, result in results:
+        output.store(start, result)
+
+
+async def map_blocks(
+    call: Call, fn: Callable[..., Any], arrays: tuple[Any, ...], out: Any, axis: Any, halo: Any, block_size: Any
+) -> Array:
+    axis, halo = checks.integer("axis", axis), checks.integer("halo", halo, 0)
+    inputs = _check(arrays, out, axis)
+    length, size = check_range(inputs[0].shape[axis], block_size)
+    rows = size or _rows_per_block(inputs, axis, halo)
+    in_process = call.copies and call.engine.kind == "process"
+    sources = [_Input(_read_only(array) if call.copies else array, axis, halo) for array in inputs]
+    output = Output(out, axis, length)
+    reaches_out = not call.copies or (in_process and out is not None and shared_lease(out) is not None)
+
+    def blocks() -> Iterator[tuple[Any, ...]]:
+        # Without `out`, even an empty input needs one call, to learn the output's dtype and other axes.
+        for start in range(0, length or int(out is None), rows):
+            stop = min(start + rows, length)
+            yield start, stop, min(start, halo), *[source.block(start, stop) for source in sources]
+
+    body = functools.partial(compute, fn, axis, output if reaches_out else None)
+    async with Stream(call, body, blocks(), star=True, ordered=out is None) as stream:
+        stream.gang.track(length, lambda: min(stream.done * rows, length))
+        for array, source in zip(inputs, sources, strict=True):
+            if out is not None and np.may_share_memory(array, out):
+                await off_loop(source.protect, out, rows)
+        while (run := await stream.take()) is not None:
+            results = [result for result in run[1] if result is not None]
+            if output.array is None:
+                output.make_like(results[0][1])
+            if sum(result.nbytes for _, result in results) > LOOP_BUDGET:
+                await off_loop(_store, output, results)
+            else:
+                _store(output, results)
+    assert output.array is not None
+    return output.array

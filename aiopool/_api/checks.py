@@ -1,0 +1,60 @@
+"""Checks on single arguments. Each error names the argument."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from typing import Any
+
+
+def integer(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    if most is not None and number > most:
+        raise ValueError(f"{name} must be at most {most}, not {number}")
+    return number
+
+
+def optional_integer(name: str, value: Any, least: int | None = None, most: int | None = None) -> int | None:
+    return None if value is None else integer(name, value, least, most)
+
+
+def optional_amount(name: str, value: Any) -> float | None:
+    """Check a duration or a cost."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not float(value) >= 0:
+        raise ValueError(f"{name} must be 0 or more, not {value!r}")
+    return float(value)
+
+
+def function(name: str, value: Any) -> None:
+    if not callable(value):
+        advice = " Pass the function and its arguments, without calling it." if hasattr(value, "__await__") else ""
+        raise TypeError(f"{name} must be callable, not a {type(value).__qualname__}.{advice}")
+
+
+def worker_range(name: str, value: Any, size: int | None = None) -> tuple[int, int]:
+    """Check a ``(start, limit)`` pair of worker numbers."""
+    try:
+        start, limit = value
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be a (start, limit) pair, not {value!r}") from None
+    start, limit = integer(f"the start of {name}", start), integer(f"the limit of {name}", limit)
+    if not 0 <= start < limit or (size is not None and limit > size):
+        bound = "" if size is None else f" <= {size}, the number of workers"
+        raise ValueError(f"{name} must have 0 <= start < limit{bound}; got ({start}, {limit})")
+    return start, limit
+
+
+def backend(value: Any) -> None:
+    if not isinstance(value, str) or value not in ("thread", "process", "executor"):
+        raise ValueError(f"backend must be 'thread', 'process' or 'executor', not {value!r}")

@@ -1,0 +1,164 @@
+"""What all many-item calls share: admission as one call, parts on workers, and an end that leaves none running."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import copy_context
+from types import BuiltinMethodType, FunctionType, MethodType
+from typing import Any, Self
+
+from .._backends.jobs import CANCELLED, Group, Part, Resident, Spec, name_of
+from .._transport import functions
+from .._transport.exceptions import Raised
+from .._transport.parcel import Mode
+from . import checks, options
+from .inline import run_inline
+from .progress import Progress
+from .runtime import Runtime
+from .waiting import wait_out
+
+WITHDRAWN = asyncio.CancelledError()
+
+
+class Call:
+    """A many-item call whose arguments have been checked, and which has not begun."""
+
+    def __init__(
+        self, runtime: Runtime, fn: Any, args: tuple[Any, ...], given: Mapping[str, Any], many: bool = True
+    ) -> None:
+        checks.function("fn", fn)
+        rest, self.limit, self.progress = options.split(given)
+        self.runtime, self.spec, self.name = runtime, runtime.spec(rest), name_of(fn)
+        self.engine = self.spec.engine
+        self.inline = runtime.nested()
+        self.copies = self.engine.copies and not self.inline  # Workers get copies, not the caller's objects.
+        if many and self.copies and "numpy.random" in sys.modules:
+            _refuse_generators(self.name, fn, args)
+
+
+def _refuse_generators(name: str, fn: Any, args: tuple[Any, ...]) -> None:
+    generator = sys.modules["numpy.random"].Generator
+    if any(isinstance(value, generator) for value in _copied_with([fn, *args], 3)):
+        raise TypeError(
+            f"{name} was given a np.random.Generator. Every worker would get a copy and draw the same numbers. Pass a "
+            "seed, and make one for each block or item: "
+            "np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(start,)))"
+        )
+
+
+def _copied_with(values: Any, depth: int) -> Iterator[Any]:
+    for value in values:
+        yield value
+        inner: Any = ()
+        if isinstance(value, functools.partial):
+            inner = value.func, *value.args, *value.keywords.values()
+        elif isinstance(value, FunctionType) and functions.address_of(value) is None:
+            scope = {} if functions.uses_own_module(value) else value.__globals__
+            inner = [*map(scope.get, functions.examine(value.__code__).reads), *functions.cell_values(value).values()]
+            inner += (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+        elif isinstance(value, MethodType | BuiltinMethodType):
+            inner = (value.__self__,)
+        if depth and inner:
+            yield from _copied_with(inner, depth - 1)
+
+
+class Gang(Group):
+    """The parts of one call. Use it with ``async with``, on the caller's loop."""
+
+    def __init__(self, call: Call, *, runner: bool = False, timeout_each: bool = False, counted: bool = True) -> None:
+        spec, engine = call.spec, call.engine
+        super().__init__(call.name if counted else None, None if timeout_each else spec.timeout, spec.queue_timeout)
+        self._call, self._engine = call, engine
+        self._loop = asyncio.get_running_loop()
+        self.context = copy_context()
+        self._woken: asyncio.Future[None] | None = None
+        self._progress: Progress | None = None
+        self._resident: Resident | None = None
+        self.failure: BaseException | None = None
+        each = spec.timeout if timeout_each else None
+        self.spec = Spec(engine, set(), spec.kill_grace, each, None, spec.priority, spec.hint, spec.affinity)
+        self.spec.group, self.spec.bulk, self.spec.runner, self.spec.plain = self, True, runner, False
+        self.width = 1  # How many workers it can use at once.
+        if not call.inline:
+            call.runtime.admit(engine, call.name)
+            self._port = engine.port(self._loop)
+            self.width = min(self._port.main.allowed.bit_count(), call.limit or engine.size)
+
+    async def __aenter__(self) -> Self:
+        if not self._call.inline:
+            self._engine.open_group(self, self._port)
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if asyncio._get_running_loop() is not self._loop:  # Its loop has closed, and its coroutine is being collected.
+            return
+        left_early = isinstance(error, asyncio.CancelledError | GeneratorExit)
+        try:
+            if self.parts:
+                self._engine.stop_group(self, CANCELLED)
+                await wait_out(self._loop.create_task(self._until_idle()))
+        finally:
+            self._engine.close_group(self, CANCELLED if left_early else error)
+            if self._resident is not None and self._resident.keep:
+                self._engine.forget(self._resident.token, False)
+            progress = self._progress
+            self.failure = self._resident = self._progress = None
+            del self.spec  # It refers to us, and that cycle would keep the arguments alive.
+            if progress is not None:
+                progress.close(complete=error is None)
+
+    async def _until_idle(self) -> None:
+        while self.parts:
+            await self.changed()
+
+    def share(self, target: Callable[..., Any], mode: Mode) -> Callable[..., Any]:
+        """Return a callable for this call's parts that is packed only once."""
+        if not self._call.copies:
+            return target
+        self._resident = Resident(target, self._call.name, mode)
+        return self._resident
+
+    def track(self, total: int | None, count: Callable[[], int]) -> None:
+        if self._call.progress:
+            self._progress = Progress(self._call.progress, total, count, self.fail)
+
+    def add(self, fn: object, args: tuple[Any, ...], on_end: Callable[[Part], None], tag: object = None) -> Part:
+        part = Part()
+        part.prepare(fn, args, self.spec, self.context.copy())
+        part.on_end, part.tag = on_end, tag
+        if not self._call.inline:
+            self._engine.enqueue(part, self._port)
+            return part
+        part.value = run_inline(part.fn, args)
+        if type(part.value) is Raised:
+            part.error = part.value.error
+        self._loop.call_soon(part.deliver)
+        return part
+
+    def cancel(self, part: Part) -> None:
+        if not self._call.inline:
+            self._engine.stop(part, CANCELLED)
+
+    def withdraw_queued(self) -> None:
+        """Take back the parts that have not started. They end with `WITHDRAWN`."""
+        self._engine.withdraw_queued(self, WITHDRAWN)
+
+    def fail(self, error: BaseException) -> None:
+        """End the call with this error, unless it has one already."""
+        if self.failure is None:
+            self.failure = error
+            self._engine.stop_group(self, CANCELLED)
+        self.wake()
+
+    def wake(self) -> None:
+        if self._woken is not None and not self._woken.done():
+            self._woken.set_result(None)
+
+    def changed(self) -> asyncio.Future[None]:
+        """Return a future for the next call of `wake`."""
+        if self._woken is None or self._woken.done():
+            self._woken = self._loop.create_future()
+        return self._woken

@@ -1,0 +1,260 @@
+"""The half of `Pool` that is about the pool itself: making, opening, closing, arranging and observing it."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any, Self, Unpack
+
+from .. import _os
+from .._backends.config import Backend
+from . import checks
+from .config import PoolOptions, local_sizes, make_config
+from .runtime import Runtime
+from .stats import Stats, snapshot
+
+_lock = threading.RLock()  # For the tables below, and for each pool's runtime and count of users.
+_pools: weakref.WeakValueDictionary[bytes, Lifecycle] = weakref.WeakValueDictionary()  # By identity.
+_shared: dict[tuple[str, str], Any] = {}
+
+
+class Lifecycle:
+    def __init__(
+        self,
+        threads: int | None = None,
+        processes: int | None = None,
+        backend: Backend = "thread",
+        name: str = "aiopool",
+        **options: Unpack[PoolOptions],
+    ) -> None:
+        """Check the options. It starts nothing and needs no loop, so a pool can be a module global.
+
+        Args:
+            threads: How many worker threads. By default ``AIOPOOL_THREADS``, or else the CPUs that this process may
+                use, divided by ``WEB_CONCURRENCY``. 0 turns threads off.
+            processes: The same for worker processes, with ``AIOPOOL_PROCESSES``.
+            backend: Where calls run that do not say.
+            name: Shown in the names of threads and processes, in logs and in metrics.
+            **options: See `PoolOptions`.
+        """
+        self._config = make_config(threads, processes, backend, name, options)
+        self._current: Runtime | None = None
+        self._users = 0  # Open `async with` blocks.
+        self._partitions: dict[Backend | None, list[tuple[int, int]]] = {}
+        self._shared_as: tuple[str, str] | None = None
+        self._identity = os.urandom(12)
+        _pools[self._identity] = self
+        self._fix_sizes()
+
+    def _fix_sizes(self) -> None:
+        self._sizes  # noqa: B018
+
+    @functools.cached_property
+    def _sizes(self) -> dict[Backend, tuple[int, str]]:
+        return local_sizes(self._config)
+
+    @property
+    def name(self) -> str:
+        """The name that the pool was given."""
+        return self._config.name
+
+    @property
+    def _runtime(self) -> Runtime:
+        return self._current or self._make_runtime()
+
+    def _make_runtime(self) -> Runtime:
+        with _lock:
+            if self._current is None:
+                runtime = Runtime(self._config, self._sizes)
+                for backend, pairs in self._partitions.items():
+                    runtime.engine(backend).scheduler.set_partitions(pairs)
+                self._closer = weakref.finalize(self, runtime.close_later)
+                self._closer.atexit = False
+                self._current = runtime
+            return self._current
+
+    def _start_afresh(self) -> None:
+        if self._current is not None:
+            self._current = None
+            self._closer.detach()
+
+    def __reduce__(self) -> Any:
+        sizes = self._sizes["thread"][0], self._sizes["process"][0]
+        return _stand_in, (self._identity, *sizes, self._config.backend, self.name)
+
+    def __repr__(self) -> str:
+        sizes = f"threads={self._sizes['thread'][0]} processes={self._sizes['process'][0]}"
+        return f"<aiopool.Pool {self.name!r} {sizes} backend={self._config.backend!r}>"
+
+    # Opening and closing
+
+    async def start(self) -> None:
+        """Wait until the default backend and every kind that was given a size are ready. Reopens a closed pool.
+
+        Raises:
+            Exception: the error of a failed ``initializer``, or `WorkerDied` if it crashed.
+        """
+        runtime = self._runtime
+        if runtime.nested():
+            return
+        if runtime.closing:
+            await asyncio.wrap_future(runtime.closed)
+            with _lock:
+                if self._runtime is runtime:
+                    self._start_afresh()
+                    self._runtime.timelines = runtime.timelines
+                    if self._shared_as is not None:
+                        _shared.setdefault(self._shared_as, self)
+            runtime = self._runtime
+        config = self._config
+        if config.backend == "executor":
+            await asyncio.to_thread(runtime.size, "executor")  # It may have to reach a cluster.
+        wanted: dict[Backend, object] = {"process": config.processes, "thread": config.threads}
+        wanted[config.backend] = runtime.size(config.backend)
+        engines = [runtime.engine(backend) for backend, size in wanted.items() if size]
+        runtime.open()
+        for started in [engine.start() for engine in engines]:
+            await asyncio.wrap_future(started)
+
+    async def aclose(self, timeout: float | None = None, *, cancel: bool = False) -> None:
+        """Refuse new calls, finish those that are queued, and stop the workers.
+
+        What is left after ``timeout`` seconds, or at once with ``cancel``, is cancelled: its futures are cancelled,
+        and those who await a call get `PoolClosed`. Cancelling `aclose` does the same. A running thread job is
+        always waited for.
+        """
+        timeout = checks.optional_amount("timeout", timeout)
+        runtime = self._runtime
+        if runtime.nested() and runtime.supervisor.thread is not None:
+            raise RuntimeError("A job cannot close its own pool: it would wait for itself.")
+        with _lock:
+            if self._shared_as is not None and _shared.get(self._shared_as) is self:
+                del _shared[self._shared_as]
+        runtime.close(cancel)
+        closed = asyncio.wrap_future(runtime.closed)
+        try:
+            await asyncio.wait([closed], timeout=timeout)
+        finally:
+            if not closed.done():
+                runtime.close(cancel=True)
+        await closed
+        runtime.join()
+
+    async def __aenter__(self) -> Self:
+        with _lock:
+            self._users += 1
+        try:
+            await self.start()
+        except BaseException:
+            await self._leave(cancel=True)
+            raise
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await self._leave(cancel=error is not None and not isinstance(error, Exception))
+
+    async def _leave(self, cancel: bool) -> None:
+        with _lock:
+            self._users -= 1
+            if self._users or self._runtime.nested():
+                return
+            self._runtime.close()  # Under the lock, so that whoever enters next sees it and reopens.
+        await self.aclose(cancel=cancel)
+
+    @classmethod
+    def shared(cls, name: str, container: str = "", **options: Any) -> Self:
+        """Return this process's one pool for ``(container, name)``, made with ``options`` if there is none.
+
+        It closes when its last ``async with`` ends, and the name is then free again.
+
+        Raises:
+            ValueError: an option differs from the one that the pool was made with.
+        """
+        if not isinstance(container, str):
+            raise TypeError(f"container must be a str, not {container!r}")
+        with _lock:
+            pool: Self | None = _shared.get((container, name))
+            if pool is None:
+                pool = _shared[container, name] = cls(name=name, **options)
+                pool._shared_as = container, name
+                return pool
+        config = pool._config
+        existing = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+        asked = cls(**{**existing, **({"cpus": None} if "numa_node" in options else {}), **options})
+        for keyword in options:
+            if (theirs := pool._setting(keyword)) != (ours := asked._setting(keyword)):
+                raise ValueError(
+                    f"The shared pool {name!r} exists with {keyword}={theirs!r}, which conflicts with {ours!r}"
+                )
+        return pool
+
+    def _setting(self, keyword: str) -> object:
+        sizes = {"threads": self._sizes["thread"][0], "processes": self._sizes["process"][0]}
+        return (
+            sizes[keyword] if keyword in sizes else getattr(self._config, "cpus" if keyword == "numa_node" else keyword)
+        )
+
+    # Workers
+
+    def num_workers(self, backend: Backend | None = None) -> int:
+        """Return the size of a backend; by default, the pool's own."""
+        return self._runtime.size(backend)
+
+    def set_steal_partitions(self, pairs: Iterable[tuple[int, int]], backend: Backend | None = None) -> None:
+        """Give each worker the ``(start, limit)`` range of workers from which it steals first."""
+        engine = self._runtime.engine(backend)
+        if not isinstance(pairs, Iterable):
+            raise TypeError(f"pairs must be a list of (start, limit) partitions, not {pairs!r}")
+        checked = [checks.worker_range(f"partition pairs[{at}]", pair, engine.size) for at, pair in enumerate(pairs)]
+        if len(checked) != engine.size:
+            raise ValueError(f"pairs must have one partition for each of the {engine.size} workers, not {len(checked)}")
+        self._partitions[backend or self._config.backend] = checked
+        engine.rearrange(lambda scheduler: scheduler.set_partitions(checked))
+
+    def bind_loop(self, start: int, limit: int, strict: bool = False, backend: Backend | None = None) -> None:
+        """Make workers ``start`` to ``limit - 1`` the running loop's home. With ``strict``, its work stays there."""
+        runtime = self._runtime
+        engine = runtime.engine(backend)
+        start, limit = checks.worker_range("bind_loop's range", (start, limit), engine.size)
+        loop = asyncio.get_running_loop()
+        if not runtime.nested():
+            runtime.open()
+            port = engine.port(loop)
+            engine.rearrange(lambda scheduler: scheduler.bind(port, start, limit, bool(strict)))
+
+    # Observing
+
+    def stats(self) -> Stats:
+        """Return a snapshot of the pool's counters. Any thread may call it."""
+        return snapshot(self._runtime)
+
+    def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+        """Record the jobs that end inside a ``with`` block, and write them to ``path`` in Chrome's trace format."""
+        from .trace import trace
+
+        return trace(lambda: self._runtime, path)
+
+
+def _stand_in(identity: bytes, threads: int, processes: int, backend: Backend, name: str) -> Lifecycle:
+    """Return a pool that a job refers to. In another process its calls run inline, so only its sizes matter."""
+    from .pool import Pool
+
+    return _pools.get(identity) or Pool(threads, processes, "thread" if backend == "executor" else backend, name)
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for pool in list(_pools.values()):
+        pool._users = 0
+        pool._start_afresh()
+
+
+if _os.POSIX:
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,75 @@
+"""Arrays in shared memory."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Iterable
+from typing import Any, Literal, SupportsIndex
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from .. import _os
+from .._transport import heap
+from .._transport.arrays import Array, shared_lease
+from .._transport.parcel import LOOP_BUDGET
+from . import checks
+
+Shape = SupportsIndex | Iterable[SupportsIndex]
+
+
+def _new(shape: Any, dtype: Any, order: Any, zeroed: bool = False, filling: bool = False) -> Array:
+    lengths = [checks.integer("shape", length, 0) for length in (shape if np.iterable(shape) else [shape])]
+    sample = np.empty(0, dtype)  # It settles what "U" or a subarray dtype means.
+    if sample.dtype.hasobject:
+        raise TypeError(f"dtype {sample.dtype} holds Python objects, which cannot live in shared memory")
+    lengths += sample.shape[1:]
+    if not _os.POSIX:  # There are only threads, which share everything.
+        return np.zeros(lengths, sample.dtype, order)
+    nbytes = math.prod(lengths) * sample.itemsize
+    lease = (
+        heap.allocate_to_fill(nbytes, shared=True) if filling else heap.allocate(nbytes, shared=True, zeroed=zeroed)[0]
+    )
+    return np.ndarray(lengths, sample.dtype, lease, order=order)
+
+
+def empty(shape: Shape, dtype: DTypeLike = float, order: Literal["C", "F"] = "C") -> Array:
+    """Return an uninitialised array in shared memory. It and its views reach process jobs by reference.
+
+    Its memory goes when the last view in any process does.
+
+    Raises:
+        MemoryError: there is no memory or no descriptor for it.
+        TypeError: the dtype holds Python objects.
+    """
+    return _new(shape, dtype, order)
+
+
+def zeros(shape: Shape, dtype: DTypeLike = float, order: Literal["C", "F"] = "C") -> Array:
+    """Like `empty`, filled with zeros."""
+    return _new(shape, dtype, order, zeroed=True)
+
+
+async def share(array: ArrayLike, /) -> Array:
+    """Return a copy of an array in shared memory, made off the event loop if it is large.
+
+    Raises:
+        MemoryError: there is no memory or no descriptor for it.
+        TypeError: it holds Python objects, or has a mask that the copy would lose.
+    """
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError("share() would drop this array's mask. Share its .data and .mask, and join them in np.ma.array")
+    source = np.asarray(array)
+    return _copy(source) if source.nbytes <= LOOP_BUDGET else await asyncio.to_thread(_copy, source)
+
+
+def _copy(source: Array) -> Array:
+    copy = _new(source.shape, source.dtype, "F" if source.flags.fnc else "C", filling=True)
+    np.copyto(copy, source)
+    return copy
+
+
+def is_shared(array: object, /) -> bool:
+    """Return whether this is a view of an array from `empty`, `zeros` or `share`."""
+    return isinstance(array, np.ndarray) and shared_lease(array) is not None

@@ -1,0 +1,105 @@
+"""A snapshot of what a pool has done and is doing."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from .._backends.engine import Engine
+from .._backends.jobs import Group, name_of
+from .._backends.seats import Tallies
+from .._transport import heap
+from .runtime import Runtime
+
+_TALLIED = ("completed", "failed", "cancelled", "rejected", "wait_time", "run_time")
+
+
+class Counts(dict[str, Any]):
+    """Counters, readable as attributes or as a plain dict that is ready for JSON. A many-item call counts once.
+
+    Attributes:
+        queued: Calls that are waiting to start.
+        running: Workers that have a job.
+        completed: Calls that returned.
+        failed: Calls that raised, timed out or lost their worker.
+        cancelled: Calls that were cancelled, by their caller or by closing.
+        rejected: Calls that got `Overloaded`.
+        steals: Jobs that ran on a worker other than those they were meant for. Not kept by function.
+        restarts: Worker processes that were replaced. Not kept by function.
+        wait_time: Seconds that calls waited to start, in all.
+        run_time: Seconds that workers spent on jobs, in all.
+    """
+
+    queued: int
+    running: int
+    completed: int
+    failed: int
+    cancelled: int
+    rejected: int
+    steals: int
+    restarts: int
+    wait_time: float
+    run_time: float
+
+    def __init__(self) -> None:
+        super().__init__(dict.fromkeys(Counts.__annotations__, 0))
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+class Stats(Counts):
+    """The `Counts` of a whole pool since it was last opened, and the same in parts.
+
+    Attributes:
+        shared_bytes: Shared memory in use, by all the pools and arrays of this process.
+        by_backend: For ``"thread"``, ``"process"`` and ``"executor"``, once they have been used.
+        by_worker: For ``"thread-0"``, ``"process-1"`` and so on. Calls that never started are in none of these.
+        by_function: For ``"module.qualname"``. Past 1,000 names on a worker, the rest count as ``"(other)"``.
+    """
+
+    shared_bytes: int
+    by_backend: dict[str, Counts]
+    by_worker: dict[str, Counts]
+    by_function: dict[str, Counts]
+
+
+def snapshot(runtime: Runtime) -> Stats:
+    stats = Stats()
+    stats.update(shared_bytes=heap.local.bytes_in_use(), by_backend={}, by_worker={})
+    functions: defaultdict[str, Counts] = defaultdict(Counts)
+    for backend, engine in runtime.engines.items():
+        stats.by_backend[backend] = Counts()
+        _add_engine(engine, stats, stats.by_backend[backend], functions)
+    stats["by_function"] = dict(functions)
+    return stats
+
+
+def _add_engine(engine: Engine, stats: Stats, backend: Counts, functions: defaultdict[str, Counts]) -> None:
+    def add(field: str, amount: float, *parts: Counts) -> None:
+        for counts in (stats, backend, *parts):
+            counts[field] += amount
+
+    def add_tallies(tallies: Tallies, *parts: Counts) -> None:
+        for name, tally in tallies.copy().items():
+            for field in _TALLIED:
+                add(field, getattr(tally, field), functions[name], *parts)
+
+    with engine.deciding:
+        waiting = engine.waiting.copy()
+        add_tallies(engine.tallies)
+        for seat in engine.seats:
+            worker = stats.by_worker[seat.name] = Counts()
+            add_tallies(seat.tallies, worker)
+            add_tallies(seat.calls, worker)
+            add("steals", seat.steals, worker)
+            add("restarts", seat.restarts, worker)
+            if (job := seat.job) is not None:
+                group = job.spec.group
+                if (name := name_of(job.fn) if group is None else group.name) is not None:
+                    add("running", 1, functions[name], worker)
+    for name, count in Counter(call.name if isinstance(call, Group) else name_of(call.fn) for call in waiting).items():
+        add("queued", count, functions[str(name)])

@@ -1,0 +1,229 @@
+"""Feeds a lazy supply of items to the workers in chunks, and hands their results on."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import itertools
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from time import perf_counter
+from typing import Any, Self
+
+from .._backends.jobs import Part, counts_as_cancelled
+from .._transport.parcel import Mode
+from .._worker import bodies
+from .gang import Call, Gang
+from .waiting import wait_out
+
+_LARGEST_CHUNK = 4096  # Items.
+_CHUNK_BYTES = 2 << 20  # What a chunk may carry there and back.
+_WIDEST_SPREAD = 64  # Items that are queued one by one in place of a chunk.
+_SINGLES_FIRST = 32  # Items that run alone before any share a chunk, and so a crash.
+_LEAD = 32  # Finished chunks for each worker that may wait behind a slow one.
+
+
+class Stream:
+    """Everything here runs on the caller's loop. Use it with ``async with``, and call `take` until it gives nothing.
+
+    A chunk stops early when its time is up, and the rest of it is queued again. So a run of slow items among quick
+    ones holds a worker for one item only.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        fn: Callable[..., Any],
+        source: Iterator[Any] | AsyncIterator[Any],
+        *,
+        mode: Mode = Mode.COPIED,
+        star: bool = False,  # Items are tuples of arguments.
+        ordered: bool = True,
+        lazy: bool = False,  # A consumer sets the pace, and sees every result that comes before an error.
+        gathered: bool = False,  # All results are kept anyway, so there is no point in holding back.
+        prefetch: int | None = None,
+        go_on: bool = False,  # An item's error is its result.
+        timeout_each: bool = False,
+    ) -> None:
+        self.gang = gang = Gang(call, timeout_each=timeout_each)
+        gang.holds_pool = not lazy
+        self._chunk_time = call.engine.chunk_time
+        self._body = gang.share(functools.partial(bodies.run_items, fn, star, go_on, 2 * self._chunk_time), mode)
+        self._source, self._ordered, self._lazy, self._gathered = source, ordered, lazy, gathered
+        self._prefetch, self._go_on = prefetch, go_on
+        # A chunk shares one fate. Where a crash or a timeout must cost one item, each is a job for the batcher.
+        self._singly = gang.spec.timeout is not None or (go_on and call.engine.kind == "process")
+        self._capped = call.limit is not None or call.inline
+        self._size = 1
+        self._item_time = self._pull_time = 0.0  # Seconds.
+        self._flying: set[Part] = set()
+        self._backlog: deque[tuple[int, list[Any]]] = deque()  # What chunks left undone, by first index.
+        self._ready: dict[int, list[Any]] = {}  # Results, by first index.
+        self._pulled = self._handed = self._consumed = self.done = 0  # Counts of items.
+        self._exhausted = self._closed = self._awaited = False
+        self._error: tuple[int, BaseException] | None = None  # For a lazy consumer, once it reaches that index.
+        self._feeder: asyncio.Task[None] | None = None  # Reads an async source into `_fed`.
+        self._fed: list[Any] = []
+        self._hungry = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        await self.gang.__aenter__()
+        if isinstance(self._source, AsyncIterator):
+            self._feeder = asyncio.create_task(self._feed(self._source))
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._closed = True
+        feeder = self._feeder
+        if feeder is not None and not feeder.get_loop().is_closed():
+            feeder.cancel()
+        try:
+            await self.gang.__aexit__(kind, error, traceback)
+        finally:
+            self._error = None
+            if feeder is not None and not feeder.done() and not feeder.get_loop().is_closed():
+                await wait_out(feeder)
+
+    async def take(self) -> tuple[int, list[Any]] | None:
+        """Return the next run of results and the index of its first, or ``None`` at the end."""
+        gang, ready = self.gang, self._ready
+        self._consumed = self._handed
+        self._hungry.set()
+        while True:
+            if gang.failure is not None:
+                raise gang.failure
+            start = self._handed if self._ordered else next(iter(ready), -1)
+            if start in ready:
+                results = ready.pop(start)
+                self._handed += len(results)
+                self._pump()
+                return start, results
+            if self._error is not None and self._handed >= self._error[0]:
+                raise self._error[1]
+            if self._exhausted and not self._fed and self._handed == self._pulled:
+                return None
+            self._awaited = gang.holds_pool = True
+            changed = gang.changed()
+            self._pump()
+            try:
+                await changed
+            finally:
+                self._awaited, gang.holds_pool = False, not self._lazy
+
+    def _pump(self) -> None:
+        width, spread = self.gang.width, min(self._size, _WIDEST_SPREAD) if self._singly else 1
+        size = 1 if self._singly else self._size
+        most = width if self._capped else (2 * width + 1) * spread
+        lead = (_LEAD if self._awaited else 2) * width * spread
+        while len(self._flying) < most and not self._closed and self.gang.failure is None:
+            if self._backlog:
+                start, items = self._backlog.popleft()
+                if self._error is not None and start >= self._error[0]:
+                    continue
+                if len(items) > size:
+                    self._backlog.appendleft((start + size, items[size:]))
+                    items = items[:size]
+            else:
+                wanted = size if self._gathered or len(self._ready) < lead else 0
+                if self._prefetch is not None:
+                    room = self._prefetch - (self._pulled - self._consumed)
+                    wanted = min(size, room, self._prefetch // (2 * width) or 1)
+                start = self._pulled
+                if not wanted or not (items := self._pull(wanted)):
+                    return
+            self._flying.add(self.gang.add(self._body, (items,), self._on_end, (start, items)))
+
+    def _pull(self, count: int) -> list[Any]:
+        items: list[Any] = []
+        if self._error is not None and self._error[0] <= self._pulled:
+            return items
+        if isinstance(self._source, AsyncIterator):
+            items, self._fed = self._fed[:count], self._fed[count:]
+            self._hungry.set()
+        elif not self._exhausted:
+            began = perf_counter()
+            try:
+                self.gang.context.run(items.extend, itertools.islice(self._source, count))
+            except BaseException as error:
+                self._end_input(self._pulled + len(items), error)
+            else:
+                if len(items) < count:
+                    self._end_input(0, None)
+            self._pull_time = (perf_counter() - began) / count
+        self._pulled += len(items)
+        return items
+
+    async def _feed(self, source: AsyncIterator[Any]) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            async for item in source:
+                self._fed.append(item)
+                if len(self._fed) == 1:  # Should the source now make us wait, this item must not wait with it.
+                    loop.call_soon(self._pump)
+                while len(self._fed) >= self._size or not self._may_read_ahead():
+                    self._hungry.clear()
+                    await self._hungry.wait()
+        except BaseException as error:
+            if self._closed:
+                raise
+            self._end_input(self._pulled + len(self._fed), error)
+        else:
+            self._end_input(0, None)
+
+    def _may_read_ahead(self) -> bool:
+        return self._prefetch is None or self._pulled + len(self._fed) - self._consumed < self._prefetch
+
+    def _end_input(self, index: int, error: BaseException | None) -> None:
+        self._exhausted = True
+        if error is not None:
+            self._fail_at(index, error)
+        self.gang.wake()
+
+    def _fail_at(self, index: int, error: BaseException) -> None:
+        if not self._lazy:
+            self.gang.fail(error)
+        elif self._error is None or index < self._error[0]:
+            self._error = index, error
+            for part in [part for part in self._flying if part.tag[0] >= index]:
+                self.gang.cancel(part)
+
+    def _on_end(self, part: Part) -> None:
+        self._flying.discard(part)
+        gang, failure = self.gang, part.failure
+        (start, items), part.tag = part.tag, None
+        if self._closed or (self._error is not None and start >= self._error[0]):
+            gang.wake()
+            return
+        if failure is None:
+            results, failed, seconds = part.value
+            self._resize(len(results), seconds)
+            if len(results) < len(items):
+                self._backlog.append((start + len(results), items[len(results) :]))
+            for position in failed:
+                results[position] = results[position].error
+            failure = results.pop() if failed and not self._go_on else None
+        elif gang.stop is not None or counts_as_cancelled(failure):
+            gang.fail(failure)
+            return
+        elif self._go_on:
+            results, failure = [failure] * len(items), None
+        else:
+            results = []
+        if results:
+            self._ready[start] = results
+            self.done += len(results)
+        if failure is not None:
+            self._fail_at(start + len(results) if self._ordered else self.done, failure)
+        part.value = None
+        self._pump()
+        if self._error or not self._ordered or self._handed in self._ready:
+            gang.wake()
+
+    def _resize(self, count: int, seconds: float) -> None:
+        self._item_time = (self._item_time + seconds / count) / 2 if self._item_time else seconds / count
+        size = self._chunk_time / max(self._item_time, self._pull_time, 1e-9)
+        if self.gang.weight:
+            size = min(size, _CHUNK_BYTES * count / self.gang.weight)
+        # Growing with the count keeps the read-ahead in proportion to what the consumer has wanted so far.
+        warmed = self.done - _SINGLES_FIRST if self._lazy else 4 * self.done
+        self._size = max(1, int(min(size, warmed // 4 + 1, _LARGEST_CHUNK)))

@@ -1,0 +1,33 @@
+"""A pool's checked settings, as its backends see them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import Executor
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Backend = Literal["thread", "process", "executor"]
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    threads: int | None
+    processes: int | None
+    backend: Backend
+    name: str
+    initializer: Callable[[], object] | None
+    preload: tuple[str, ...]
+    max_pending: int
+    kill_grace: float
+    max_jobs_per_worker: int | None
+    max_worker_memory: int | None
+    low_latency: bool | None
+    stack_size: int | None
+    cpus: frozenset[int] | None
+    nice: int | None
+    max_intra_op_parallelism: int
+    force_serialization: bool
+    context_vars: tuple[ContextVar[Any], ...]
+    executor: Executor | None

@@ -1,0 +1,46 @@
+"""Threads that do the copying which is too much for an event loop."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable
+
+
+class Couriers:
+    """Unlike a ``ThreadPoolExecutor``, it goes on working after the main thread has ended."""
+
+    def __init__(self, name: str, most: int) -> None:
+        self._name, self._most = name, most
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._threads: list[threading.Thread] = []  # Under self._lock.
+        self._unfinished = 0  # Under self._lock.
+        self._closed = False  # Under self._lock.
+
+    def run(self, task: Callable[[], None]) -> None:
+        with self._lock:
+            if not self._closed:
+                if self._unfinished >= len(self._threads) < self._most:
+                    thread = threading.Thread(target=self._serve, name=f"{self._name}-courier", daemon=True)
+                    thread.start()
+                    self._threads.append(thread)
+                self._unfinished += 1
+                self._tasks.put(task)
+                return
+        task()
+
+    def _serve(self) -> None:
+        while (task := self._tasks.get()) is not None:
+            task()
+            del task
+            with self._lock:
+                self._unfinished -= 1
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for _ in self._threads:
+            self._tasks.put(None)
+        for thread in self._threads:
+            thread.join()

@@ -1,0 +1,94 @@
+"""The backend on a borrowed executor. Each of its workers is a thread that keeps one job in that executor."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from .._transport import codec
+from .._transport.exceptions import unwrap
+from .._transport.parcel import Parcel, Wire
+from .._worker import visiting
+from .engine import Host
+from .jobs import Job, Resident, label
+from .threads import ThreadEngine, ThreadSeat
+
+
+class ExecutorEngine(ThreadEngine):
+    kind = "executor"
+
+    def __init__(self, host: Host, size: int) -> None:
+        super().__init__(host, size)
+        assert self.config.executor is not None
+        self._executor = self.config.executor
+        self.copies, self.claims_ranges = not isinstance(self._executor, concurrent.futures.ThreadPoolExecutor), False
+        self._invoke = self._invoke_remote if self.copies else self._invoke_local
+        if self.copies:
+            self.chunk_time = 0.05  # A cluster takes a millisecond or two to run an empty task.
+        self._identity = os.urandom(8)
+        self._residents: weakref.WeakValueDictionary[int, Resident] = weakref.WeakValueDictionary()  # Under the lock.
+        self._in_flight: dict[int, concurrent.futures.Future[Any]] = {}  # By seat, written by its thread.
+
+    def _prepare(self, seat: ThreadSeat) -> None:
+        """The executor's workers are not ours to pin or initialise."""
+
+    def _await(self, seat: ThreadSeat, fn: Callable[..., Any], *args: Any) -> Any:
+        future = self._in_flight[seat.index] = self._executor.submit(fn, *args)
+        try:
+            return future.result()
+        finally:
+            del self._in_flight[seat.index]
+
+    def _interrupt(self, seat: ThreadSeat, job: Job) -> bool:
+        future = self._in_flight.get(seat.index)
+        if future is None or seat.job is not job:
+            return False
+        self.deciding.afterwards.append((type(future).cancel, future))
+        return True
+
+    def _stop_running(self, seat: ThreadSeat, job: Job) -> bool:
+        # One that is still queued in the executor must not start, whatever its grace.
+        future = self._in_flight.get(seat.index)
+        if future is not None and not future.running():
+            self._interrupt(seat, job)
+        return False
+
+    def _invoke_local(self, seat: ThreadSeat, job: Job) -> Any:
+        return unwrap(self._await(seat, job.context.run, visiting.visit, visiting.Guest(seat), job.fn, *job.args))
+
+    def _invoke_remote(self, seat: ThreadSeat, job: Job) -> Any:
+        resident = job.fn if type(job.fn) is Resident else None
+        try:
+            parcel = codec.pack(job.args if resident else (job.fn, job.args), Parcel(remote=True))
+            body = resident and resident.pack(remote=True).wire
+        except BaseException as problem:
+            raise codec.failure(f"pickle the call of {label(job)}", problem) from problem
+        with self.deciding:
+            if resident is not None and resident.keep:
+                self._residents[resident.token] = resident
+            alive = list(self._residents)
+        heading = seat.index, self._identity, alive, resident and resident.token
+        reply: Wire | None = None
+        if resident is not None and resident.keep:  # Try without it. A worker that lacks it runs nothing.
+            reply = self._await(seat, visiting.run_packed, *heading, None, parcel.wire)
+        if reply is None:
+            if job.stop is not None:
+                return None
+            reply = self._await(seat, visiting.run_packed, *heading, body, parcel.wire)
+        assert reply is not None
+        if job.spec.group is not None:
+            job.spec.group.weight = codec.pickle_length(parcel.wire) + codec.pickle_length(reply)
+        try:
+            value = codec.unpack(reply)
+        except BaseException as problem:
+            raise codec.failure(f"unpickle the result of {label(job)}", problem) from problem
+        return unwrap(value)
+
+    def forget(self, token: int, collect: bool) -> list[Any]:
+        """Its workers drop a resident when a later job no longer lists it."""
+        with self.deciding:
+            self._residents.pop(token, None)
+        return []

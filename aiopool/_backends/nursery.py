@@ -1,0 +1,94 @@
+"""The pool's end of its template process."""
+
+from __future__ import annotations
+
+import marshal
+import os
+import socket
+import subprocess
+import sys
+from typing import TYPE_CHECKING
+
+from .. import _os
+from .._transport import protocol
+from .config import Config
+
+if TYPE_CHECKING:
+    from .child import Child
+
+# Chosen by measurement: see docs/performance.md.
+_DEFAULT_NICE = 10
+_SPIN = 100e-6
+_THREAD_CAPS = ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR", "NUMBA")
+_BOOTSTRAP = (
+    "import os, sys; sys.path[:] = os.environ.pop('AIOPOOL_TEMPLATE_PATH').split(os.pathsep); "
+    "from aiopool._worker.template import main; main()"
+)
+
+
+class Nursery:
+    """Make it on the supervisor's thread: the template ends with the thread that started it."""
+
+    def __init__(self, config: Config) -> None:
+        cap = str(config.max_intra_op_parallelism)
+        overrides = {f"{library}_NUM_THREADS": cap for library in _THREAD_CAPS} | {"VECLIB_MAXIMUM_THREADS": cap}
+        settings = protocol.Settings(
+            config.name,
+            list(config.preload),
+            sorted(config.cpus) if config.cpus else None,
+            _DEFAULT_NICE if config.nice is None else config.nice,
+            0.0 if config.low_latency is False else _SPIN,
+            config.stack_size,
+            config.max_worker_memory,
+            overrides,
+        )
+        home = os.path.dirname(os.path.dirname(_os.__file__))  # In case we were found through a path since removed.
+        environment = {
+            **os.environ,
+            **overrides,
+            "AIOPOOL_TEMPLATE_PATH": os.pathsep.join([*map(str, sys.path), home]),
+            protocol.SETTINGS_VARIABLE: marshal.dumps(tuple(settings)).hex(),
+        }
+        flags = [flag for flag in subprocess._args_from_interpreter_flags() if flag != "-i"]  # type: ignore[attr-defined]
+        self.children: dict[int, Child] = {}  # Those that it has yet to report dead, by number.
+        self.dead = self.forked = False
+        self.channel, theirs = map(_os.private, socket.socketpair())
+        self.fd = self.channel.fileno()
+        try:
+            with theirs:
+                self.process = subprocess.Popen(
+                    [sys.executable, *flags, "-c", _BOOTSTRAP, str(theirs.fileno()), config.name],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    env=environment,
+                    process_group=0,
+                )
+        except BaseException:
+            self.channel.close()
+            raise
+        _os.private(self)
+
+    def fork(self, child: Child, fds: list[int]) -> None:
+        try:
+            protocol.send(self.channel, protocol.FORK, child.number, child.seat.index, "numpy" in sys.modules, fds)
+        except ConnectionError:  # We are about to read that it has died, and will then bury this child.
+            pass
+        self.children[child.number] = child
+
+    def close(self) -> None:
+        """Disown the template, in a forked copy of its owner."""
+        self.process.returncode = 0
+
+    def end(self, patience: float) -> int:
+        """Have the template end its descendants and itself. Returns its exit code."""
+        self.dead = True
+        try:
+            self.channel.shutdown(socket.SHUT_WR)
+            self.channel.settimeout(patience)
+            while self.channel.recv(4096):  # Its end of the socket closes as it exits.
+                pass
+        except OSError:
+            pass
+        self.channel.close()
+        self.process.kill()
+        return self.process.wait()

@@ -1,0 +1,105 @@
+"""Turns jobs into the orders that a worker process reads, and its replies into outcomes."""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+from contextvars import ContextVar
+from types import FunctionType
+from typing import Any
+
+from .._transport import codec, functions, heap, surroundings, twins
+from .._transport.parcel import Parcel, Wire
+from .._transport.protocol import LENGTH
+from .child import Cargo, Child
+from .jobs import Job, Resident, label
+
+_MOST_SPARES = 1024  # Slots lent for one result.
+
+
+class Shipment:
+    """A batch that is being packed, without the engine's lock."""
+
+    __slots__ = ("budget", "cargo", "child", "orders", "surroundings", "variables")
+
+    def __init__(self, child: Child, budget: float, variables: tuple[ContextVar[Any], ...]) -> None:
+        self.child, self.budget, self.variables = child, budget, variables
+        self.surroundings = surroundings.current()
+        self.orders: list[tuple[Any, ...]] = []
+        self.cargo: dict[Job, Cargo] = {}
+
+    def add(self, job: Job, result_sizes: list[int] | None) -> None:
+        fn, args = job.fn, job.args
+        target: str | int | None = None
+        resident: Wire | None = None
+        keep = False
+        if type(fn) is FunctionType:
+            target = functions.address_of(fn)
+            if target is not None and heap.local.shared:
+                twins.check(fn)
+        elif type(fn) is Resident:
+            parcel = fn.pack(self.budget)
+            target, keep, result_sizes = fn.token, fn.keep, result_sizes or fn.result_sizes
+            if parcel.leases:
+                self._carry(job, parcel)
+            if target not in self.child.loaded:
+                resident = parcel.wire
+        arguments = self._pack(job, (fn, args) if target is None else args) if args or target is None else b""
+        extras = None
+        if resident is not None or result_sizes or self.variables:
+            values = [(variable, job.context[variable]) for variable in self.variables if variable in job.context]
+            extras = resident, keep, self._lend(job, result_sizes or []), self._pack(job, values) if values else None
+        self.orders.append((target, arguments, extras))
+
+    def _pack(self, job: Job, value: object) -> Wire:
+        parcel = codec.pack(value, Parcel(budget=self.budget))
+        wire = parcel.wire
+        if type(wire) is bytes:
+            self.budget -= len(wire)
+        else:
+            self.budget -= parcel.size
+            self._carry(job, parcel).size += parcel.size
+        return wire
+
+    def _carry(self, job: Job, parcel: Parcel) -> Cargo:
+        cargo = self.cargo.setdefault(job, Cargo())
+        cargo.leases += parcel.leases.values()
+        cargo.writable |= parcel.writable
+        return cargo
+
+    def _lend(self, job: Job, sizes: list[int]) -> list[tuple[int, int]]:
+        """Set slots aside for a job's result, which saves its worker asking for them."""
+        spares = Parcel()
+        with contextlib.suppress(MemoryError):
+            for size in sizes[:_MOST_SPARES]:
+                spares.refer(heap.allocate(size)[0])
+        if sizes:
+            self._carry(job, spares)
+        return list(zip(spares.leases, sizes, strict=False))
+
+    def message(self, first: Job, count: int) -> bytes:
+        """Return the first ``count`` orders as bytes that fit in the child's empty pipe."""
+        child, news = self.child, None
+        if self.surroundings is not child.surroundings:
+            news = codec.pack(tuple(self.surroundings), Parcel(remote=True)).wire
+        data = marshal.dumps((child.serial, news, self.orders[:count]))
+        if LENGTH.size + len(data) > child.capacity:
+            parcel = Parcel()
+            lease = parcel.slot(len(data))
+            self._carry(first, parcel)
+            data = marshal.dumps((lease.key, codec.write(lease, 0, data)))
+        return LENGTH.pack(len(data)) + data
+
+
+def read_reply(job: Job, wire: Wire) -> bool:
+    """Unpack a job's result or error. Returns false if a result turned into an error on the way."""
+    succeeded = job.error is None
+    try:
+        if succeeded:
+            job.value = codec.unpack(wire)
+        else:
+            job.error = codec.unpack(wire).error
+    except BaseException as problem:
+        job.error = codec.failure(f"unpickle the result of {label(job)}", problem)
+        return not succeeded
+    return True

@@ -1,0 +1,68 @@
+"""How outcomes get back to the loop that is waiting for them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context
+
+from .. import _os
+from .._scheduler.queues import Lane, Queue
+from .jobs import Job
+
+
+class Port(Lane[Job]):
+    """A loop's lane, and its mailbox. Made on that loop."""
+
+    main: Queue[Job]  # For jobs with no preference.
+
+    def __init__(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        super().__init__(splits=loop is not None)
+        self.loop = loop
+        self.closed: Callable[[], bool] = bool if loop is None else loop.is_closed
+        self.cpu_clock = None if loop is None else _os.cpu_clock()
+        self.watchlist: _os.Watchlist | None = None  # The worker processes whose results this loop reads itself.
+        self.heartbeat = True  # Set by the loop when it reads them, and cleared by the supervisor.
+        self.stalled = False  # The loop has left results unread, so the supervisor reads for it.
+        self._finished: deque[Job] = deque()  # Any thread appends; the loop pops.
+        self._poked = False
+        self._context = Context()
+
+    def post(self, job: Job) -> None:
+        """Have a job delivered. Call it without the engine's lock, as delivery without a loop runs users' code."""
+        if self.loop is None:
+            job.deliver()
+            return
+        self._finished.append(job)
+        if not self._poked:
+            self._poked = True
+            try:
+                self.loop.call_soon_threadsafe(self._drain, context=self._context)
+            except RuntimeError:
+                self.abandon()
+
+    def _drain(self) -> None:
+        # Clear the flag before draining. Otherwise: 1. we drain; 2. a worker appends, sees the flag and skips
+        # the wake-up; 3. we clear it, and that result is stranded.
+        self._poked = self.stalled = False
+        finished = self._finished
+        for _ in range(len(finished)):
+            finished.popleft().deliver()
+
+    def abandon(self) -> None:
+        """Drop what is in the mailbox of a loop that has closed."""
+        self._poked = False
+        try:
+            while True:
+                self._finished.popleft().abandon()
+        except IndexError:
+            pass
+
+
+def port_of(job: Job) -> Port:
+    return job.queue.lane  # type: ignore[return-value]
+
+
+def post(job: Job) -> None:
+    port_of(job).post(job)

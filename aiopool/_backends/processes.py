@@ -1,0 +1,308 @@
+"""The process backend's workers: starting, replacing and ending them."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import os
+import signal
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context
+from time import perf_counter
+from typing import Any
+
+from .._errors import PoolError, WorkerDied, caused
+from .._transport import protocol
+from .._transport.protocol import RUNNING
+from .._worker import serve
+from .batches import BatchEngine
+from .child import Child, ProcessSeat
+from .engine import Host
+from .jobs import Group, Job, Part, Resident, Spec, label
+from .nursery import Nursery
+from .seats import State
+
+_EXIT_PATIENCE = 2.0  # Seconds that a retired worker gets to flush its files and run its exit handlers.
+_STRIKES = 3  # Workers in a row that may die young before their seat is left empty.
+
+
+class ProcessEngine(BatchEngine):
+    def __init__(self, host: Host, size: int) -> None:
+        super().__init__(host, size)
+        self._nursery: Nursery | None = None  # Only the supervisor's thread uses it.
+        self._chore_spec = Spec(self, set(), self.config.kill_grace, group=Group(None), bulk=True)
+        self._chore_queue = self.port(None).main
+        self._registered: weakref.WeakValueDictionary[int, Resident] = weakref.WeakValueDictionary()
+
+    # Starting
+
+    def _start_worker(self, seat: ProcessSeat) -> None:
+        self.supervisor.defer(functools.partial(self._spawn, seat))
+
+    def _spawn(self, seat: ProcessSeat) -> None:
+        if self.ended:
+            return
+        try:
+            if self._nursery is None:
+                self._nursery = Nursery(self.config)
+                self.supervisor.watch(self._nursery.fd, functools.partial(self._hear_nursery, self._nursery))
+            child = Child(seat, self._nursery)
+        except Exception as problem:
+            with self.deciding:
+                self._worker_failed(seat, caused(PoolError(f"Could not start a worker process: {problem}"), problem))
+            return
+        with self.deciding:
+            seat.child = self._by_fd[child.results_fd] = child
+            self.supervisor.handlers[child.results_fd] = functools.partial(self._collect, child)
+            self.supervisor.watch(child.control_fd, functools.partial(self._hear_child, child))
+            self._add_chore(child, serve.boot, (self.config.initializer,), functools.partial(self._booted, child))
+            self._release(child, perf_counter())
+
+    def _booted(self, child: Child, boot: Part) -> None:
+        with self.deciding:
+            seat, failure = child.seat, boot.failure
+            if seat.child is not child or self.ended:
+                return
+            if failure is not None:
+                self._retire(child, replace=False)
+                self._worker_failed(seat, failure)
+                return
+            child.ready = True
+            self._worker_ready(seat)
+            for resident in self._registered.values():
+                self._add_chore(child, resident, (None,), self._reloaded)
+            self._release(child, perf_counter())
+
+    def _reloaded(self, load: Part) -> None:
+        if isinstance(load.failure, WorkerDied):  # Leave it to the handle's own calls, or no worker would ever start.
+            with self.deciding:
+                self._registered.pop(load.fn.token, None)
+
+    # Chores
+
+    def _add_chore(self, child: Child, fn: object, args: tuple[Any, ...], on_end: Callable[[Part], None]) -> None:
+        chore = Part()
+        chore.prepare(fn, args, self._chore_spec, Context())
+        chore.queue, chore.on_end = self._chore_queue, on_end
+        child.chores.append(chore)
+
+    def remember(self, resident: Resident) -> None:
+        with self.deciding:
+            self._registered[resident.token] = resident
+
+    def forget(self, token: int, collect: bool) -> list[concurrent.futures.Future[None]]:
+        prompt = []
+        with self.deciding:
+            self._registered.pop(token, None)
+            for seat in self.seats:
+                child = seat.child
+                if child is None or child.leaving or self.ended:
+                    continue
+                child.chores = deque(job for job in child.chores if not _loads(job, token))
+                if token not in child.offered and not any(_loads(job, token) for job in child.batch):
+                    continue
+                done: concurrent.futures.Future[None] = concurrent.futures.Future()
+                done.set_running_or_notify_cancel()
+                on_end = functools.partial(self._forgotten, child, token, done)
+                self._add_chore(child, serve.forget, (token, collect), on_end)
+                if self.scheduler.idle & seat.bit:
+                    self.scheduler.withdraw(seat.index)
+                    self._release(child, perf_counter())
+                    self.supervisor.rouse()
+                    prompt.append(done)
+        return prompt
+
+    def _forgotten(self, child: Child, token: int, done: concurrent.futures.Future[None], chore: Part) -> None:
+        with self.deciding:
+            child.offered.discard(token)
+            child.loaded.discard(token)
+        done.set_result(None)
+
+    def _release(self, child: Child, now: float) -> None:
+        seat, most = child.seat, self.config.max_jobs_per_worker
+        if seat.child is child:
+            self._vacate(seat)
+        if child.leaving or self.ended:
+            return
+        if child.ready and (child.nursery.dead or (child.jobs_done and child.worn_out) or child.jobs_done == most):
+            self._retire(child, replace=True)
+        elif child.chores:
+            chore = child.chores.popleft()
+            self._begin(seat, chore, now)
+            self._hand_over(seat, chore, now)
+        elif child.ready:
+            self._serve(seat, now)
+            if self.scheduler.idle and (self._batched or self.scheduler.ready):
+                self._steal(seat, now)
+
+    def _vacate(self, seat: ProcessSeat) -> None:
+        seat.job = seat.stopped = None
+        self._batched &= ~seat.bit
+        self._runners &= ~seat.bit
+
+    # Ending
+
+    def _retire(self, child: Child, replace: bool) -> None:
+        """Have a child that has no job exit by itself."""
+        child.leaving = perf_counter()
+        child.jobs.close()
+        self._route(child, self.supervisor.watchlist)
+        self._unseat(child, replace)
+        self.supervisor.rouse()
+
+    def _unseat(self, child: Child, replace: bool) -> None:
+        seat = child.seat
+        seat.child = None
+        self._vacate(seat)
+        self.scheduler.withdraw(seat.index)
+        while child.chores:
+            chore = child.chores.pop()
+            assert isinstance(chore, Part)
+            self.deciding.afterwards.append((Part.deliver, chore))
+        if replace and not self.ended:
+            seat.state = State.STARTING
+            seat.restarts += 1
+            self._start_worker(seat)
+        self._dispatch()
+
+    def _hear_child(self, child: Child) -> None:
+        try:
+            message = protocol.receive(child.control)
+        except BlockingIOError:
+            return
+        with self.deciding:
+            if message is None:
+                self.supervisor.unwatch(child.control_fd)
+                child.hung_up = True
+                if child.nursery.dead:
+                    self._bury(child, None)
+                elif not child.leaving:
+                    self.scheduler.withdraw(child.seat.index)
+                    child.kill()  # In case it only closed its descriptors.
+            elif message[0][0] == protocol.NUDGE:
+                self._collect(child)
+            else:
+                _, nbytes, shared, zeroed = message[0]
+                child.allocate(nbytes, bool(shared), bool(zeroed))
+
+    def _hear_nursery(self, nursery: Nursery) -> None:
+        message = protocol.receive(nursery.channel)
+        if message is None:
+            self._lose_nursery(nursery)
+            return
+        kind, number, value, code = message[0]
+        with self.deciding:
+            child = nursery.children[number]
+            if kind == protocol.EXITED:
+                self._bury(child, value)
+            elif value:
+                child.pid, nursery.forked = value, True
+            else:
+                self._bury(child, None, PoolError(f"Could not fork a worker process: {os.strerror(code)}"))
+
+    def _lose_nursery(self, nursery: Nursery) -> None:
+        """Its workers finish the jobs in hand. Then they are replaced, as nobody could say how they ended."""
+        self.supervisor.unwatch(nursery.fd)
+        self._nursery = None
+        exitcode = nursery.end(_EXIT_PATIENCE)
+        with self.deciding:
+            for child in list(nursery.children.values()):
+                if child.hung_up or not child.pid:
+                    self._bury(child, None if child.pid else exitcode)
+                elif child.ready and not child.batch and not child.leaving:
+                    self._retire(child, replace=True)
+
+    def _bury(self, child: Child, exitcode: int | None, error: PoolError | None = None) -> None:
+        """Settle what a dead child leaves: the job that it ran fails, and all others are queued again."""
+        seat, now = child.seat, perf_counter()
+        child.leaving = child.leaving or now
+        while self._collect(child):
+            pass
+        seated = seat.child is child
+        self._take_back(child)
+        culprit = None
+        if child.batch:
+            job = child.batch[0]
+            began = child.page[RUNNING] == child.serial
+            if began or job.stop is not None or job.spec is self._chore_spec or self.ended:
+                culprit = job
+                job.error = _death(child, exitcode, f"while running {label(job)}. The job was not retried")
+                self._end_first(child, now)
+            for job in child.batch:
+                job.spec.waiting.add(job)
+            unstarted = list(child.batch)
+            self._give_back(child, len(unstarted))
+            for job in unstarted:
+                if job.stop is not None:
+                    self._turn_away(job, job.stop)
+        self._route(child, None)
+        self.supervisor.unwatch(child.control_fd)
+        del self.supervisor.handlers[child.results_fd], self._by_fd[child.results_fd]
+        del child.nursery.children[child.number]
+        child.close()
+        if not seated:
+            return
+        died_young = not child.ready or (culprit is None and not child.jobs_done and now - child.born < 1)
+        seat.strikes = seat.strikes + 1 if died_young else 0
+        # Only a kill from outside says nothing about the next start.
+        hopeful = seat.strikes < _STRIKES and (child.ready or (error is None and exitcode in (None, -signal.SIGKILL)))
+        self._unseat(child, replace=hopeful)
+        if not hopeful:
+            seat.strikes = 0
+            if child.ready:
+                self._rest(seat)
+            else:
+                self._worker_failed(
+                    seat, error or _death(child, exitcode, "while starting, in `preload` or `initializer`")
+                )
+
+    def tick(self, now: float) -> bool:
+        with self.deciding:
+            leavers = [child for child in self._by_fd.values() if child.leaving]
+            for child in leavers:
+                if now - child.leaving > _EXIT_PATIENCE:
+                    child.kill()
+            return super().tick(now) or bool(leavers)
+
+    def end(self) -> None:
+        """Runs on the supervisor's thread, after its last round."""
+        with self.deciding:
+            self.refuse_jobs()
+            for child in list(self._by_fd.values()):
+                if child.batch or not child.ready:
+                    child.kill()
+                elif not child.leaving:
+                    self._retire(child, replace=False)
+        deadline = perf_counter() + _EXIT_PATIENCE
+        while any(child.pid for child in self._by_fd.values()) and (left := deadline - perf_counter()) > 0:
+            self.supervisor.serve(left)
+        if self._nursery is not None:
+            self.supervisor.unwatch(self._nursery.fd)
+            # A template that has never forked may be stuck in an import, and has nothing to clean up.
+            self._nursery.end(_EXIT_PATIENCE if self._nursery.forked else 0.05)
+        with self.deciding:
+            for child in list(self._by_fd.values()):
+                if child.nursery is not self._nursery:
+                    child.kill()
+                self._bury(child, -signal.SIGKILL)
+        self._couriers.close()
+        super().end()
+
+
+def _loads(job: Job, token: int) -> bool:
+    return type(job.fn) is Resident and job.fn.token == token
+
+
+def _death(child: Child, exitcode: int | None, when: str) -> WorkerDied:
+    advice = ""
+    if exitcode is None:
+        how = "ended"
+    elif exitcode >= 0:
+        how = f"exited with status {exitcode}"
+    else:
+        how = f"got {next((known.name for known in signal.Signals if known == -exitcode), f'signal {-exitcode}')}"
+        advice = " Check for an out-of-memory kill." if exitcode == -signal.SIGKILL else ""
+    pid = child.pid or child.nursery.process.pid
+    return WorkerDied(f"pid {pid} {how} {when}.{advice}", pid, exitcode)

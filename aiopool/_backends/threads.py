@@ -1,0 +1,273 @@
+"""The thread backend."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections.abc import Callable
+from time import perf_counter
+from types import CoroutineType
+from typing import Any, ClassVar
+
+from .. import _os
+from .._errors import PoolError, caused, contain
+from .._transport import codec
+from .._transport.exceptions import Raised, unwrap
+from .._transport.parcel import Parcel
+from .._worker import context
+from .._worker.bodies import settle
+from .config import Backend
+from .engine import Engine, Host
+from .jobs import Job, Resident, label
+from .ports import port_of
+from .seats import Seat
+from .stalls import StallWatch
+
+_SPIN = 100e-6  # Seconds that a low-latency worker stays awake after a job.
+_stack_size_lock = threading.Lock()  # The size is a setting of the whole process.
+
+
+class ThreadSeat(Seat, context.Worker):
+    def __init__(self, kind: str, index: int, owner: object) -> None:
+        Seat.__init__(self, kind, index)
+        context.Worker.__init__(self, index, owner)
+        self.thread: threading.Thread | None = None
+        self.cpu_clock: int | None = None
+        self.asked_to_yield = False
+        self.bell = threading.Lock()  # Released once for each job that the sleeping thread is given, and to end it.
+        self.bell.acquire()
+
+    def cancelled(self) -> bool:
+        job = self.job
+        return job is not None and job.stop is not None
+
+    def wanted(self) -> bool:
+        return self.asked_to_yield
+
+
+class ThreadEngine(Engine):
+    kind: ClassVar[Backend] = "thread"
+    seats: list[ThreadSeat]
+
+    def __init__(self, host: Host, size: int) -> None:
+        self.seats = [ThreadSeat(self.kind, index, host) for index in range(size)]
+        super().__init__(host, size)
+        # How to run a job, if not by simply calling it.
+        self._invoke: Callable[[ThreadSeat, Job], Any] | None = None
+        if self.config.force_serialization:
+            self._invoke, self.copies, self.claims_ranges = self._invoke_packed, True, False
+        self._unpacked: dict[int, Callable[..., Any]] = {}  # Under `force_serialization`, the registered residents.
+        self._stalls = StallWatch()
+
+    def _start_worker(self, seat: ThreadSeat) -> None:
+        name = f"{self.config.name}-{seat.name}"
+        thread = threading.Thread(target=self._live, args=(seat,), name=name, daemon=True)
+        try:
+            with _stack_size_lock:
+                before = threading.stack_size()  # Reading it resets it.
+                threading.stack_size(self.config.stack_size or before)
+                try:
+                    thread.start()
+                finally:
+                    threading.stack_size(before)
+        except RuntimeError as problem:
+            self._worker_failed(seat, caused(PoolError(f"Could not start a worker thread: {problem}"), problem))
+        else:
+            seat.thread = thread
+
+    def _prepare(self, seat: ThreadSeat) -> None:
+        config = self.config
+        _os.tune_thread(f"{config.name[:11]}-t{seat.index}", config.cpus, config.nice)
+        seat.cpu_clock = _os.cpu_clock()
+        if config.initializer is not None:
+            settle(config.initializer())
+
+    def _live(self, seat: ThreadSeat) -> None:
+        context.here.worker = seat
+        try:
+            self._prepare(seat)
+        except BaseException as error:
+            seat.close()
+            with self.deciding:
+                self._worker_failed(seat, contain(error))
+            return
+        with self.deciding:
+            if self.ended:
+                self._ring(seat)
+            else:
+                self._worker_ready(seat)
+                self._serve(seat, perf_counter())
+        try:
+            self._work(seat)
+        finally:
+            seat.cpu_clock = None
+            seat.close()
+
+    def _work(self, seat: ThreadSeat) -> None:
+        """The job loop. Its locals are overwritten before it sleeps, so that an idle thread keeps nothing alive."""
+        scheduler, waiting, invoke, bit = self.scheduler, self.waiting, self._invoke, seat.bit
+        spin = _SPIN if self.config.low_latency else 0
+        job: Job | None = None
+        following: Job | None
+        start = end = 0.0
+        while True:
+            if job is None:
+                while spin and seat.bell.locked() and perf_counter() - end < spin:
+                    _os.pause()
+                seat.bell.acquire()
+                if (job := seat.job) is None:
+                    return
+                start = seat.started = perf_counter()
+            port = port_of(job)
+            if job.stop is None:
+                try:
+                    job.value = job.context.run(job.fn, *job.args) if invoke is None else invoke(seat, job)
+                    if type(job.value) is CoroutineType:
+                        job.value = job.context.run(seat.finish, job.value)
+                except BaseException as error:
+                    job.error = contain(_without_this_frame(error))
+            end = perf_counter()
+            seat.account(job, start, end)
+
+            # Choose the next job before posting this one. Otherwise: 1. its caller wakes and calls again;
+            # 2. we still look busy; 3. that call goes to another worker, against its affinity.
+            following = None
+            if (queue := scheduler.solo) is not None and queue.allowed & bit and job.spec.plain:
+                try:
+                    following = queue.jobs.popleft()
+                    if following.spec.plain and not port_of(following).closed():
+                        waiting.remove(following)
+                        seat.started = end
+                        seat.job = following
+                        following.seat = seat
+                    else:
+                        self._put_back(following)
+                        following = None
+                except LookupError:  # The queue is empty, or that job was cancelled.
+                    following = None
+            again = False
+            if following is None:
+                with self.deciding:
+                    again = job.spec.runner and self._run_again(job)
+                    following = self._next(seat, end)
+                    if again:
+                        self._dispatch()
+            if not again:
+                port.post(job)
+            job, start = following, end
+            del port
+
+    def _put_back(self, job: Job) -> None:
+        with self.deciding:
+            self.scheduler.give_back(job.queue, [job])
+            self._dispatch()
+
+    def _next(self, seat: ThreadSeat, now: float) -> Job | None:
+        if self.ended:
+            self._ring(seat)
+            return None
+        job = self._take(seat, now)
+        seat.stopped = None
+        if job is not None and job.spec.runner:
+            self._start_runner(seat)
+        return job
+
+    def _start_runner(self, seat: Any) -> None:
+        seat.asked_to_yield = False
+        super()._start_runner(seat)
+
+    def _hand_over(self, seat: ThreadSeat, job: Job, now: float) -> None:
+        if job.spec.runner:
+            self._start_runner(seat)
+        seat.bell.release()
+
+    def _ring(self, seat: ThreadSeat) -> None:
+        """Wake a thread with no job, which ends it."""
+        seat.job = None
+        seat.bell.release()
+
+    def _ask_to_yield(self, seat: ThreadSeat) -> None:
+        seat.asked_to_yield = True
+
+    def _stop_running(self, seat: ThreadSeat, job: Job) -> bool:
+        return False  # It sees `job.stop` for itself.
+
+    def _watch(self, seat: ThreadSeat, job: Job, now: float) -> None:
+        self._time_out(job, seat.started, now)
+        if job.stop is None:
+            return
+        if seat.stopped is not job:
+            seat.stopped, seat.stopped_at = job, now
+        if now - seat.stopped_at >= self._grace(job) and self._interrupt(seat, job):
+            seat.stopped_at = math.inf
+
+    def _interrupt(self, seat: ThreadSeat, job: Job) -> bool:
+        """Cancel the task of an ``async def`` job. Nothing can interrupt a plain one."""
+        task = seat.task
+        if task is None or seat.job is not job:
+            return False
+        task.get_loop().call_soon_threadsafe(task.cancel)
+        return True
+
+    def tick(self, now: float) -> bool:
+        if self.kind == "thread":
+            self._stalls.look(self.seats, now - self.supervisor.due)
+        return super().tick(now)
+
+    def end(self) -> None:
+        with self.deciding:
+            for seat in self.seats:
+                if self.scheduler.idle & seat.bit:
+                    self._ring(seat)
+            self.refuse_jobs()
+        for seat in self.seats:
+            if seat.thread is not None:
+                seat.thread.join()
+        self._unpacked.clear()
+        super().end()
+
+    def forget(self, token: int, collect: bool) -> list[Any]:
+        self._unpacked.pop(token, None)
+        return []
+
+    def _invoke_packed(self, seat: ThreadSeat, job: Job) -> Any:
+        """Run a job on copies made as they would be for a process, and copy its outcome back the same way."""
+        fn = job.fn
+        try:
+            if type(fn) is not Resident:
+                fn, args = _copy((fn, job.args), Parcel())
+            else:
+                args = _copy(job.args, Parcel())
+                fn = self._unpacked.get(fn.token) or codec.unpack(fn.pack().wire)
+                if job.fn.registered:
+                    fn = self._unpacked.setdefault(job.fn.token, fn)
+        except BaseException as problem:
+            raise codec.failure(f"pickle and unpickle the call of {label(job)}", problem) from problem
+        try:
+            outcome = job.context.run(lambda: settle(fn(*args)))
+        except BaseException as error:
+            outcome = Raised(contain(error))
+        try:
+            outcome = _copy(outcome, Parcel(reply=True))
+        except BaseException as problem:
+            raise codec.failure(f"pickle and unpickle the result of {label(job)}", problem) from problem
+        return unwrap(outcome)
+
+
+def _copy(value: object, parcel: Parcel) -> Any:
+    return codec.unpack(codec.pack(value, parcel).wire)
+
+
+def _without_this_frame(error: BaseException) -> BaseException:
+    step = error.__traceback__
+    return BaseException.with_traceback(error, step and (step.tb_next or step))
+
+
+def _replace_lock() -> None:
+    global _stack_size_lock
+    _stack_size_lock = threading.Lock()
+
+
+if _os.POSIX:
+    os.register_at_fork(after_in_child=_replace_lock)
