@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from .._backends.jobs import Part, counts_as_cancelled
 from .._transport.parcel import Mode
-from .._worker import bodies
+from .._worker.items import run_items
 from .gang import Call, Gang
 from .waiting import wait_out
 
@@ -48,7 +48,7 @@ class Stream:
         self.gang = gang = Gang(call, timeout_each=timeout_each)
         gang.holds_pool = not lazy
         self._chunk_time = call.engine.chunk_time
-        self._body = gang.share(functools.partial(bodies.run_items, fn, star, go_on, 2 * self._chunk_time), mode)
+        self._body = gang.share(functools.partial(run_items, fn, star, go_on, 2 * self._chunk_time), mode)
         self._source, self._ordered, self._lazy, self._gathered = source, ordered, lazy, gathered
         self._prefetch, self._go_on = prefetch, go_on
         # A chunk shares one fate. Where a crash or a timeout must cost one item, each is a job for the batcher.

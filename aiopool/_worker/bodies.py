@@ -10,9 +10,7 @@ from types import CoroutineType
 from typing import Any, cast
 
 from .. import _os
-from .._errors import contain
 from .._scheduler import ranges
-from .._transport.exceptions import Raised
 from .._transport.segments import Lease
 from . import context
 
@@ -94,30 +92,6 @@ def run_block(fn: Callable[..., Any], args: tuple[Any, ...], total: int, size: i
     """Run one of a range's equal blocks."""
     start = block * size
     return fn(start, min(start + size, total), *((context.worker().index % ids,) if ids else ()), *args)
-
-
-def run_items(
-    fn: Callable[..., Any], star: bool, go_on: bool, seconds: float, items: list[Any]
-) -> tuple[list[Any], list[int], float]:
-    """Call ``fn`` on items until they or the time run out. Returns the results, which of them failed, and the time."""
-    results: list[Any] = []
-    failed: list[int] = []
-    began = perf_counter()
-    deadline = began + seconds
-    for item in items:
-        try:
-            value = fn(*item) if star else fn(item)
-            results.append(settle(value) if type(value) is CoroutineType else value)
-        except BaseException as error:
-            if context.cancelled():
-                raise
-            failed.append(len(results))
-            results.append(Raised(contain(error)))
-            if not go_on:
-                break
-        if perf_counter() > deadline:
-            break
-    return results, failed, perf_counter() - began
 
 
 class Bound:
