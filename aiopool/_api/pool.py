@@ -74,7 +74,11 @@ class Pool(Lifecycle):
             SerializationError: the call or its result could not be pickled or unpickled.
             PoolClosed: the pool is closed, or cancelled this call when it closed.
         """
-        job = self._launch(fn, args, options)
+        if not callable(fn):
+            checks.function("fn", fn)
+        runtime = self._current or self._runtime
+        spec = runtime.spec(options) if options else runtime.usual or runtime.spec(options)
+        job = spec.engine.launch(fn, args, spec)
         try:
             return await job
         except asyncio.CancelledError as cancellation:
@@ -93,9 +97,6 @@ class Pool(Lifecycle):
 
         The job runs even if nobody keeps the future, and an error that nobody reads is logged.
         """
-        return self._launch(fn, args, options)
-
-    def _launch(self, fn: Any, args: tuple[Any, ...], options: CallOptions) -> asyncio.Future[Any]:
         if not callable(fn):
             checks.function("fn", fn)
         runtime = self._current or self._runtime

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from .._backends.jobs import Part
 from .._scheduler import ranges
-from .._transport import heap
 from .._transport.parcel import Mode
 from .._worker import bodies
+from .._worker.sweep import SharedSweep, Sweep
 from . import checks
 from .gang import WITHDRAWN, Call, Gang
 from .stream import Stream
@@ -21,6 +23,9 @@ _REDUCE_BLOCKS = 128  # Enough to balance a large machine, and few enough that `
 _REDUCE_BLOCK_SIZE = 1 << 17  # Larger blocks leave the cache, so a long range gets more blocks,
 _MOST_REDUCE_BLOCKS = 4096  # up to this many.
 _BLOCKS_PER_BORROWED_WORKER = 8
+_BRIEF = 60e-6  # Seconds: about what it costs to wake a worker and hear back from it.
+_ALONE_FOR = 0.001  # Seconds: the resolution of uvloop's timers.
+_spent = operator.attrgetter("spent")
 
 
 def check_range(total: Any, block_size: Any) -> tuple[int, int | None]:
@@ -57,55 +62,60 @@ def _explain_read_only(call: Call, error: Exception) -> None:
         error.args = (f"{text}. Ordinary arrays reach other processes as read-only copies. {advice}",)
 
 
-def _new_table(call: Call, cells: list[int]) -> bodies.Table:
-    if not call.copies:
-        return bodies.Table(cells)
-    table = bodies.SharedTable(heap.allocate(8 * len(cells))[0], len(cells))
-    for position, value in enumerate(cells):
-        table.cells[position] = value
-    return table
-
-
 async def _run_on_table(
     call: Call, total: int, fn: Callable[..., Any], args: tuple[Any, ...], cost: float | None, size: int, ids: int
 ) -> None:
     """Put a runner on each worker. They claim blocks from one table, without the loop."""
     async with Gang(call, runner=True) as gang:
         units = count_blocks(total, size) if size else total
-        running = runners = min(gang.width, units)
-        table = _new_table(call, ranges.new_table(units, runners))
-        gang.track(total, lambda: ranges.units_done(table.cells))
-        paces, key = call.runtime.paces, (call.engine.kind, call.name, id(getattr(fn, "__code__", None)), total)
+        rows = min(gang.width, units)
+        sweep = (SharedSweep.create if call.copies else Sweep)(
+            fn, args, (total, size, rows, ids), ranges.new_table(units, rows)
+        )
+        if call.progress:
+            gang.track(total, lambda: ranges.units_done(sweep.cells))
+        body = gang.share(sweep, Mode.FROZEN)
+        paces, key = call.runtime.paces, (call.engine.kind, call.name, id(getattr(fn, "__code__", None)), total, size)
+        memory: ranges.Pace | None = paces.get(key)
+        pace = tuple(ranges.first_pace(memory, cost))
         learned: list[ranges.Pace] = []
+        running = 0
+
+        def add_runners(count: int) -> None:
+            nonlocal running
+            running += count
+            for _ in range(count):
+                gang.add(body, (pace,), on_end)
 
         def on_end(part: Part) -> None:
             nonlocal running
             running -= 1
             if (failure := part.failure) is None:
-                if part.value[1]:
-                    learned.append(ranges.Pace(*part.value[1]))
+                learned.append(ranges.Pace(*part.value[1]))
                 if part.spec.waiting:  # Nothing is left to claim, so those still queued need not wait for a worker.
                     gang.withdraw_queued()
             elif failure is not WITHDRAWN:
-                table.cells[ranges.STOP] = 1
+                sweep.cells[ranges.STOP] = 1
                 gang.fail(failure)
             if not running:
                 gang.wake()
 
-        body = gang.share(
-            functools.partial(bodies.run_blocks, table, fn, args, (total, size, runners, ids)), Mode.FROZEN
-        )
-        pace = None if size else tuple(ranges.first_pace(paces.get(key), cost))
-        for _ in range(runners):
-            gang.add(body, (pace,), on_end)
-        while running and gang.failure is None:
-            await gang.changed()
+        # Waking a worker costs more than a very brief call takes. One that was so last time gets help only if it lasts.
+        brief = rows > 1 and memory is not None and memory.spent < _BRIEF
+        add_runners(1 if brief else rows)
+        reinforcement = asyncio.get_running_loop().call_later(_ALONE_FOR, add_runners, rows - 1) if brief else None
+        try:
+            while running and gang.failure is None:
+                await gang.changed()
+        finally:
+            if reinforcement is not None:
+                reinforcement.cancel()
         if gang.failure is not None:
             raise gang.failure
         if learned:
             if len(paces) >= 1024:
                 paces.clear()
-            paces[key] = max(learned, key=lambda pace: pace.spent)
+            paces[key] = max(learned, key=_spent)
 
 
 async def _run_in_turn(

@@ -11,7 +11,7 @@ import threading
 import weakref
 from asyncio import get_running_loop
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from time import perf_counter
 from typing import Any, ClassVar, Protocol
 
@@ -26,6 +26,7 @@ from .supervisor import Supervisor
 
 _RETRY_AFTER = 1.0  # Seconds for which a failed start answers new calls, so that there is no storm of respawns.
 _serial = itertools.count()
+_NO_CONTEXT = Context()
 
 
 class Host(Protocol):
@@ -180,7 +181,7 @@ class Engine:
         job.fn = fn
         job.args = args
         job.spec = spec
-        job.context = copy_context()
+        job.context = copy_context() or _NO_CONTEXT  # One object fewer for the collector to visit.
         job.queued_at = perf_counter()
         job.seat = job.stop = job.error = None
         self.enqueue(job, port)

@@ -67,7 +67,7 @@ class Job:
     fn: Any
     args: Any
     spec: Spec
-    context: Any
+    context: Any  # The caller's. Jobs may share one, so run in a copy.
     queue: Queue[Job]
     queued_at: float
     seat: Seat | None  # Set once a worker has it, started or not.

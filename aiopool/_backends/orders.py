@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import marshal
 from contextvars import ContextVar
-from types import FunctionType
 from typing import Any
 
-from .._transport import codec, functions, heap, surroundings, twins
+from .._transport import codec, heap, surroundings
 from .._transport.parcel import Parcel, Wire
 from .._transport.protocol import LENGTH
 from .child import Cargo, Child
@@ -30,14 +29,12 @@ class Shipment:
 
     def add(self, job: Job, result_sizes: list[int] | None) -> None:
         fn, args = job.fn, job.args
-        target: str | int | None = None
+        target: str | int | None
         resident: Wire | None = None
         keep = False
-        if type(fn) is FunctionType:
-            target = functions.address_of(fn)
-            if target is not None and heap.local.shared:
-                twins.check(fn)
-        elif type(fn) is Resident:
+        if type(fn) is not Resident:
+            target = codec.address_for_job(fn)
+        else:
             parcel = fn.pack(self.budget)
             target, keep, result_sizes = fn.token, fn.keep, result_sizes or fn.result_sizes
             if parcel.leases:
@@ -48,7 +45,12 @@ class Shipment:
         extras = None
         if resident is not None or result_sizes or self.variables:
             values = [(variable, job.context[variable]) for variable in self.variables if variable in job.context]
-            extras = resident, keep, self._lend(job, result_sizes or []), self._pack(job, values) if values else None
+            extras = (
+                resident,
+                keep,
+                self._lend(job, result_sizes) if result_sizes else (),
+                self._pack(job, values) if values else None,
+            )
         self.orders.append((target, arguments, extras))
 
     def _pack(self, job: Job, value: object) -> Wire:
@@ -73,8 +75,7 @@ class Shipment:
         with contextlib.suppress(MemoryError):
             for size in sizes[:_MOST_SPARES]:
                 spares.refer(heap.allocate(size)[0])
-        if sizes:
-            self._carry(job, spares)
+        self._carry(job, spares)
         return list(zip(spares.leases, sizes, strict=False))
 
     def message(self, first: Job, count: int) -> bytes:

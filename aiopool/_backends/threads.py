@@ -20,7 +20,6 @@ from .._worker.bodies import settle
 from .config import Backend
 from .engine import Engine, Host
 from .jobs import Job, Resident, label
-from .ports import port_of
 from .seats import Seat
 from .stalls import StallWatch
 
@@ -119,24 +118,29 @@ class ThreadEngine(Engine):
                 if (job := seat.job) is None:
                     return
                 start = seat.started = perf_counter()
-            port = port_of(job)
             if job.stop is None:
                 try:
-                    job.value = job.context.run(job.fn, *job.args) if invoke is None else invoke(seat, job)
-                    if type(job.value) is CoroutineType:
-                        job.value = job.context.run(seat.finish, job.value)
+                    if invoke is not None:
+                        job.context = job.context.copy()
+                        job.value = invoke(seat, job)
+                    elif type(value := (scope := job.context.copy()).run(job.fn, *job.args)) is CoroutineType:
+                        job.value = scope.run(seat.finish, value)
+                    else:
+                        job.value = value
                 except BaseException as error:
                     job.error = contain(_without_this_frame(error))
+                value = scope = None
             end = perf_counter()
             seat.account(job, start, end)
 
             # Choose the next job before posting this one. Otherwise: 1. its caller wakes and calls again;
             # 2. we still look busy; 3. that call goes to another worker, against its affinity.
             following = None
-            if (queue := scheduler.solo) is not None and queue.allowed & bit and job.spec.plain:
+            port: Any = job.queue.lane
+            if (queue := scheduler.solo) is job.queue and queue.allowed & bit and job.spec.plain:
                 try:
                     following = queue.jobs.popleft()
-                    if following.spec.plain and not port_of(following).closed():
+                    if following.spec.plain and not port.closed():
                         waiting.remove(following)
                         seat.started = end
                         seat.job = following
@@ -146,17 +150,16 @@ class ThreadEngine(Engine):
                         following = None
                 except LookupError:  # The queue is empty, or that job was cancelled.
                     following = None
-            again = False
             if following is None:
                 with self.deciding:
-                    again = job.spec.runner and self._run_again(job)
+                    if job.spec.runner and self._run_again(job):
+                        port = None
                     following = self._next(seat, end)
-                    if again:
+                    if port is None:
                         self._dispatch()
-            if not again:
+            if port is not None:
                 port.post(job)
             job, start = following, end
-            del port
 
     def _put_back(self, job: Job) -> None:
         with self.deciding:

@@ -6,8 +6,8 @@ from collections.abc import MutableSequence, Sequence
 from typing import Any, NamedTuple
 
 # Seconds. Long enough to bury a claim and a call, and short enough that numpy's temporaries stay in the cache.
-_BLOCK_TIME = 400e-6
-_CLAIM_TIME = 5e-6  # What a block costs us, under a file lock.
+_BLOCK_TIME = 0.0015
+_CLAIM_TIME = 4e-6  # What it costs us to claim and size a block.
 _OVERHEAD = 0.025  # The share of a call's time that we will spend on having more blocks.
 _NOISE = 0.05  # A difference in time smaller than this share may be chance.
 _NOTABLE = 100e-6  # A fixed cost for each call above which blocks are kept few.
@@ -35,18 +35,20 @@ class Pace(NamedTuple):
 class Sizer:
     """Chooses one runner's block sizes from the time that its earlier blocks took."""
 
-    def __init__(self, pace: Sequence[Any], share: int) -> None:
-        self._share = share
+    def __init__(self, pace: Sequence[Any], share: int, crowding: float = 1) -> None:
+        """``crowding`` is how many times its fixed cost each block costs the call, through waits for the GIL."""
+        self._share, self._crowding = share, crowding
         (self._size, self._expected, self._fixed, self._unit, self._fits) = pace[:5]
-        (self._fastest, self._last_size, self._last_time, self._blocks, self._spent) = pace[5:]
+        (self._fastest, self._last_size, self._last_time, self._blocks, self.spent) = pace[5:]
 
-    def pace(self) -> Pace:
+    def pace(self) -> tuple[Any, ...]:
+        """Return the fields of a `Pace`, as a plain tuple because that pickles quickly."""
         model = self._size, self._expected, self._fixed, self._unit, self._fits
-        return Pace(*model, self._fastest, self._last_size, self._last_time, self._blocks, self._spent)
+        return *model, self._fastest, self._last_size, self._last_time, self._blocks, self.spent
 
     def observe(self, size: int, seconds: float) -> None:
         self._blocks += 1
-        self._spent += seconds
+        self.spent += seconds
         self._fastest = min(self._fastest, seconds)
         before = self._last_size
         if before and not before < 2 * size < 4 * before:
@@ -59,11 +61,17 @@ class Sizer:
 
         wanted = max(_BLOCK_TIME, fixed / _OVERHEAD) / self._unit
         # Cheap units may be followed by dear ones, so no block covers much of the range unless cuts cost too much.
-        cuts = max(self._expected, self._spent) * _OVERHEAD / (fixed + _CLAIM_TIME)
+        cuts = (
+            max(self._expected, self.spent)
+            * _OVERHEAD
+            / (min(fixed, _NOTABLE) * (self._crowding - 1) + fixed + _CLAIM_TIME)
+        )
         wanted = min(wanted, self._share / min(max(cuts, 1), _FINEST) + 1)
         # Each step up costs a call, so take long steps once two estimates agree that calls are dear.
         growth = 512 if fixed > _NOTABLE and len(self._fits) > 1 else 8
         self._size = max(1, int(min(wanted, max(size * growth, self._size))))
+        if fixed <= _NOTABLE:  # Blocks of one size get the same temporaries back from malloc, still in the cache.
+            self._size = 1 << self._size.bit_length() - 1
         # One slow unit and one dear call look alike. Only a block of two tells them apart, so keep trying one.
         if self._size == 1 and self._blocks & (self._blocks - 1) == 0 and self._share > 8:
             self._size = 2
@@ -73,7 +81,7 @@ class Sizer:
         size = self._size
         if self._fixed > _NOTABLE:
             return left if left < 1.5 * size else size
-        if left * self._unit > 8 * _CLAIM_TIME:
+        if left * self._unit > _NOTABLE:
             return min(size, (left + 1) // 2)  # Leave something to steal.
         return min(size, left)
 
@@ -91,11 +99,15 @@ def first_pace(memory: Pace | None, cost_per_unit: float | None) -> Pace:
     pace = Pace()
     if cost_per_unit:
         pace = Pace(size=max(1, int(min(_BLOCK_TIME * 1e9 / cost_per_unit, 2.0**62))))
-    if memory is None or not memory.blocks:
+    if memory is None:
         return pace
     if memory.fixed > _NOTABLE and len(memory.fits) > 1:  # Learning that again would cost several calls.
         return Pace(memory.size, memory.spent, memory.fixed, memory.unit, (memory.fixed, memory.fixed))
     return Pace(pace.size, memory.spent)
+
+
+def table_length(runners: int) -> int:
+    return 1 + _ROW * runners
 
 
 def new_table(total: int, runners: int) -> list[int]:

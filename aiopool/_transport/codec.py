@@ -8,7 +8,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -92,6 +92,29 @@ _FAMILIES: list[tuple[type, _Reducer]] = [
     (Lease, _reduce_lease),
     (type(functools.cache(len)), functions.reduce_cached),
 ]
+
+
+def teach(cls: type, reducer: _Reducer) -> None:
+    """Give one of our own classes a reducer that sees the parcel."""
+    _FAMILIES.append((cls, reducer))
+
+
+def address_for_job(fn: Any) -> str | None:
+    """Return the name under which a job's function can go without being pickled, if there is one."""
+    if type(fn) is FunctionType:
+        address = functions.address_of(fn)
+        if address is not None and heap.local.shared:
+            twins.check(fn)
+        return address
+    if type(fn) is BuiltinFunctionType and type(fn.__self__) is ModuleType:
+        return _builtin_address(fn)
+    return None
+
+
+@functools.lru_cache(1024)
+def _builtin_address(fn: BuiltinFunctionType) -> str | None:
+    found = modules.importable(fn.__module__) and getattr(sys.modules[fn.__module__], fn.__name__, None) is fn
+    return f"{fn.__module__}:{fn.__name__}" if found else None
 
 
 def _choose_reducer(cls: type) -> _Reducer | None:
