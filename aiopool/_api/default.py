@@ -7,6 +7,7 @@ import importlib.util
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from . import lifecycle
 from .pool import Pool
 
 R = TypeVar("R")
@@ -15,6 +16,14 @@ R = TypeVar("R")
 class _DefaultPool(Pool):
     def _fix_sizes(self) -> None:
         """The environment is read on first use, not on import."""
+
+    async def aclose(self, timeout: float | None = None, *, cancel: bool = False) -> None:
+        """Close as any pool does. The next call starts it again, as it has no owner who could."""
+        runtime = self._runtime
+        await super().aclose(timeout, cancel=cancel)
+        with lifecycle._lock:
+            if self._current is runtime:
+                self._start_afresh()
 
     def __reduce__(self) -> Any:
         return default_pool, ()

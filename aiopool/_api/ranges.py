@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,7 @@ from .._backends.jobs import Part
 from .._scheduler import ranges
 from .._transport.parcel import Mode
 from .._worker import bodies
-from .._worker.sweep import SharedSweep, Sweep
+from .._worker.sweep import SharedTable, Sweep, Table
 from . import checks
 from .gang import WITHDRAWN, Call, Gang
 from .stream import Stream
@@ -25,7 +24,6 @@ _MOST_REDUCE_BLOCKS = 4096  # up to this many.
 _BLOCKS_PER_BORROWED_WORKER = 8
 _BRIEF = 60e-6  # Seconds: about what it costs to wake a worker and hear back from it.
 _ALONE_FOR = 0.001  # Seconds: the resolution of uvloop's timers.
-_spent = operator.attrgetter("spent")
 
 
 def check_range(total: Any, block_size: Any) -> tuple[int, int | None]:
@@ -62,60 +60,72 @@ def _explain_read_only(call: Call, error: Exception) -> None:
         error.args = (f"{text}. Ordinary arrays reach other processes as read-only copies. {advice}",)
 
 
-async def _run_on_table(
-    call: Call, total: int, fn: Callable[..., Any], args: tuple[Any, ...], cost: float | None, size: int, ids: int
-) -> None:
-    """Put a runner on each worker. They claim blocks from one table, without the loop."""
-    async with Gang(call, runner=True) as gang:
-        units = count_blocks(total, size) if size else total
-        rows = min(gang.width, units)
-        sweep = (SharedSweep.create if call.copies else Sweep)(
-            fn, args, (total, size, rows, ids), ranges.new_table(units, rows)
-        )
-        if call.progress:
-            gang.track(total, lambda: ranges.units_done(sweep.cells))
-        body = gang.share(sweep, Mode.FROZEN)
-        paces, key = call.runtime.paces, (call.engine.kind, call.name, id(getattr(fn, "__code__", None)), total, size)
-        memory: ranges.Pace | None = paces.get(key)
-        pace = tuple(ranges.first_pace(memory, cost))
-        learned: list[ranges.Pace] = []
-        running = 0
+class _Runners:
+    """One runner on each worker. They claim blocks from one table, without the loop."""
 
-        def add_runners(count: int) -> None:
-            nonlocal running
-            running += count
-            for _ in range(count):
-                gang.add(body, (pace,), on_end)
+    def __init__(self, gang: Gang, sweep: Sweep, table: Table, pace: ranges.Pace) -> None:
+        self._gang, self._table = gang, table
+        self._body, self._args = gang.share(sweep, Mode.FROZEN), (tuple(pace),)
+        self._running = 0
+        self._learned: Any = None  # The pace of the runner that did most.
 
-        def on_end(part: Part) -> None:
-            nonlocal running
-            running -= 1
-            if (failure := part.failure) is None:
-                learned.append(ranges.Pace(*part.value[1]))
-                if part.spec.waiting:  # Nothing is left to claim, so those still queued need not wait for a worker.
-                    gang.withdraw_queued()
-            elif failure is not WITHDRAWN:
-                sweep.cells[ranges.STOP] = 1
-                gang.fail(failure)
-            if not running:
-                gang.wake()
-
-        # Waking a worker costs more than a very brief call takes. One that was so last time gets help only if it lasts.
-        brief = rows > 1 and memory is not None and memory.spent < _BRIEF
-        add_runners(1 if brief else rows)
-        reinforcement = asyncio.get_running_loop().call_later(_ALONE_FOR, add_runners, rows - 1) if brief else None
+    async def run(self, count: int, brief: bool) -> ranges.Pace | None:
+        gang = self._gang
+        self._add(1 if brief else count)
+        reinforcement = asyncio.get_running_loop().call_later(_ALONE_FOR, self._add, count - 1) if brief else None
         try:
-            while running and gang.failure is None:
+            while self._running and gang.failure is None:
                 await gang.changed()
         finally:
             if reinforcement is not None:
                 reinforcement.cancel()
         if gang.failure is not None:
             raise gang.failure
-        if learned:
-            if len(paces) >= 1024:
-                paces.clear()
-            paces[key] = max(learned, key=_spent)
+        return self._learned and ranges.Pace._make(self._learned)
+
+    def _add(self, count: int) -> None:
+        self._running += count
+        for _ in range(count):
+            self._gang.add(self._body, self._args, self._on_end)
+
+    def _on_end(self, part: Part) -> None:
+        self._running -= 1
+        if (failure := part.failure) is None:
+            pace = part.value[1]
+            if self._learned is None or pace[-1] > self._learned[-1]:
+                self._learned = pace
+            if part.spec.waiting:  # Nothing is left to claim, so those still queued need not wait for a worker.
+                self._gang.withdraw_queued()
+        elif failure is not WITHDRAWN:
+            self._table.cells[ranges.STOP] = 1
+            self._gang.fail(failure)
+        if not self._running:
+            self._gang.wake()
+
+
+async def _run_on_table(
+    call: Call, total: int, fn: Callable[..., Any], args: tuple[Any, ...], cost: float | None, size: int, ids: int
+) -> None:
+    paces, key = call.runtime.paces, (call.engine.kind, call.name, id(getattr(fn, "__code__", None)), total, size)
+    memory: ranges.Pace | None = paces.get(key)
+    async with Gang(call, runner=True) as gang:
+        units = count_blocks(total, size) if size else total
+        rows = min(gang.width, units)
+        kind = SharedTable if call.copies else Table
+        table = call.runtime.tables.pop((kind, rows), None) or kind(rows)
+        ranges.fill_table(table.cells, units)
+        if call.progress:
+            gang.track(total, lambda: ranges.units_done(table.cells))
+        runners = _Runners(
+            gang, Sweep(fn, args, (total, size, rows, ids), table), table, ranges.first_pace(memory, cost)
+        )
+        # Waking a worker costs more than a very brief call takes. One that was so last time gets help only if it lasts.
+        learned = await runners.run(rows, brief=rows > 1 and memory is not None and memory.spent < _BRIEF)
+    call.runtime.tables[kind, rows] = table
+    if learned is not None:
+        if len(paces) >= 1024:
+            paces.clear()
+        paces[key] = learned
 
 
 async def _run_in_turn(

@@ -42,6 +42,7 @@ class Runtime:
         self.specs: dict[tuple[tuple[str, Any], ...], Spec] = {}  # By options.
         self.usual: Spec | None = None  # That of a call with no options.
         self.paces: dict[object, Any] = {}  # What `parallel_for` has learned about each body.
+        self.tables: dict[object, Any] = {}  # Its tables that are not in use. Whoever pops one owns it.
         self.timelines: tuple[list[Span], ...] = ()  # Under self._lock.
         self.closing = False  # Set under self._lock.
         self.closed: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -198,6 +199,7 @@ class Runtime:
             # Processes go first, since at exit a thread may keep us waiting.
             for engine in sorted(self.engines.values(), key=lambda engine: engine.kind != "process"):
                 engine.end()
+            self.tables.clear()
             heap.unpin()
             heap.local.trim(0)
         finally:

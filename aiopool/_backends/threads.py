@@ -21,7 +21,7 @@ from .config import Backend
 from .engine import Engine, Host
 from .jobs import Job, Resident, label
 from .seats import Seat
-from .stalls import StallWatch
+from .stalls import LONG_JOB, StallWatch
 
 _SPIN = 100e-6  # Seconds that a low-latency worker stays awake after a job.
 _stack_size_lock = threading.Lock()  # The size is a setting of the whole process.
@@ -132,6 +132,8 @@ class ThreadEngine(Engine):
                 value = scope = None
             end = perf_counter()
             seat.account(job, start, end)
+            if end - start > LONG_JOB:
+                self._stalls.ended_long(seat, job)
 
             # Choose the next job before posting this one. Otherwise: 1. its caller wakes and calls again;
             # 2. we still look busy; 3. that call goes to another worker, against its affinity.
@@ -183,6 +185,8 @@ class ThreadEngine(Engine):
     def _hand_over(self, seat: ThreadSeat, job: Job, now: float) -> None:
         if job.spec.runner:
             self._start_runner(seat)
+        if self._stalls.resting:
+            self._stalls.wake(job)
         seat.bell.release()
 
     def _ring(self, seat: ThreadSeat) -> None:
@@ -214,9 +218,10 @@ class ThreadEngine(Engine):
         return True
 
     def tick(self, now: float) -> bool:
+        busy = super().tick(now)
         if self.kind == "thread":
-            self._stalls.look(self.seats, now - self.supervisor.due)
-        return super().tick(now)
+            self._stalls.look(self.seats, busy)
+        return busy
 
     def end(self) -> None:
         with self.deciding:

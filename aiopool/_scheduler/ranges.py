@@ -110,12 +110,14 @@ def table_length(runners: int) -> int:
     return 1 + _ROW * runners
 
 
-def new_table(total: int, runners: int) -> list[int]:
-    """Return the cells of a table that gives each runner an equal range."""
-    cells = [0]
-    for row in range(runners):
-        cells += total * row // runners, total * (row + 1) // runners, 0
-    return cells
+def fill_table(cells: MutableSequence[int], total: int) -> None:
+    """Give each runner an equal range."""
+    runners = len(cells) // _ROW
+    cells[STOP] = 0
+    for runner in range(runners):
+        row = runner * _ROW
+        cells[row + _NEXT], cells[row + _END] = total * runner // runners, total * (runner + 1) // runners
+        cells[row + _DONE] = 0
 
 
 def claim(cells: MutableSequence[int], runner: int, done: int, sizer: Sizer | None, leaving: bool) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 from collections.abc import Callable, MutableSequence
@@ -26,19 +27,41 @@ bytes(16 << 20)
 Plan = tuple[int, int, int, int]
 
 
-class Sweep:
-    """One call's body, arguments and table, for threads."""
+class Table:
+    """The cells of `ranges`, and their lock, for threads."""
 
-    cells: MutableSequence[int]
-    _lock: Callable[[], object]
-    _unlock: Callable[[], object]
     # numpy lets go of the GIL for each operation, and a thread that then finds it taken has to sleep.
-    _crowding = 4 if getattr(sys, "_is_gil_enabled", lambda: True)() else 1
+    crowding = 4 if getattr(sys, "_is_gil_enabled", lambda: True)() else 1
+    lock: Callable[[], object]
+    unlock: Callable[[], object]
 
-    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], plan: Plan, cells: list[int]) -> None:
-        self._fn, self._args, self._plan = fn, args, plan
+    def __init__(self, rows: int) -> None:
         lock = threading.Lock()
-        self.cells, self._lock, self._unlock = cells, lock.acquire, lock.release
+        self.cells: MutableSequence[int] = [0] * ranges.table_length(rows)
+        self.lock, self.unlock = lock.acquire, lock.release
+
+
+class SharedTable(Table):
+    """The same for processes. Its slot holds a mutex and then the cells."""
+
+    crowding = 1
+
+    def __init__(self, rows: int, lease: Lease | None = None) -> None:
+        length = ranges.table_length(rows)
+        if lease is None:
+            lease = heap.allocate(_mutex.MUTEX_BYTES + 8 * length)[0]
+            heap.local.sizes[lease.key] = 0  # It is not the user's data.
+            _mutex.make_mutex(lease.address)
+        self.lease = lease
+        self.cells = cast(MutableSequence[int], memoryview(lease).cast("B")[_mutex.MUTEX_BYTES :].cast("q")[:length])
+        self.lock, self.unlock = _mutex.mutex(lease.address, lease.arena.fd, lease.arena.offset(lease.key))
+
+
+class Sweep:
+    """One call's body, arguments and table."""
+
+    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], plan: Plan, table: Table) -> None:
+        self._fn, self._args, self._plan, self._table = fn, args, plan, table
 
     def __call__(self, pace: Any) -> tuple[bool, Any]:
         """Run blocks until none is left or other work waits. Returns whether to run again, and the pace so far."""
@@ -46,8 +69,8 @@ class Sweep:
         worker = context.worker()
         row = worker.index % rows
         fn, args = self._fn, (worker.index % ids, *self._args) if ids else self._args
-        sizer = ranges.Sizer(pace, total // rows, self._crowding)
-        cells, lock, unlock, claim = self.cells, self._lock, self._unlock, ranges.claim
+        sizer = ranges.Sizer(pace, total // rows, self._table.crowding)
+        cells, lock, unlock, claim = self._table.cells, self._table.lock, self._table.unlock, ranges.claim
         done = 0
         began = now = perf_counter()
         while True:
@@ -75,34 +98,19 @@ class Sweep:
                 sizer.observe(done, now - before)
 
 
-class SharedSweep(Sweep):
-    """The same for processes. Its slot holds a mutex and then the cells."""
-
-    _crowding = 1
-
-    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], plan: Plan, lease: Lease) -> None:
-        self._fn, self._args, self._plan, self._lease = fn, args, plan, lease
-        cells = memoryview(lease).cast("B")[_mutex.MUTEX_BYTES :].cast("q")[: ranges.table_length(plan[2])]
-        self.cells = cast(MutableSequence[int], cells)
-        self._lock, self._unlock = _mutex.mutex(lease.address, lease.arena.fd, lease.arena.offset(lease.key))
-
-    @classmethod
-    def create(cls, fn: Callable[..., Any], args: tuple[Any, ...], plan: Plan, cells: list[int]) -> SharedSweep:
-        lease = heap.allocate(_mutex.MUTEX_BYTES + 8 * len(cells))[0]
-        _mutex.make_mutex(lease.address)
-        sweep = cls(fn, args, plan, lease)
-        for position, value in enumerate(cells):
-            sweep.cells[position] = value
-        return sweep
-
-    def _reduce(self, parcel: Parcel) -> Any:
-        # Each function or class in a pickle costs as much as a whole block, so this names only one.
-        fn = codec.address_for_job(self._fn) or self._fn
-        return _join, (fn, self._args, self._plan, parcel.refer(self._lease))
+@functools.lru_cache(8)  # The pool reuses its tables, and mapping one costs as much as a round trip.
+def _shared_table(rows: int, key: int) -> SharedTable:
+    return SharedTable(rows, segments.held(key))
 
 
-def _join(fn: Any, args: tuple[Any, ...], plan: Plan, key: int) -> SharedSweep:
-    return SharedSweep(functions.at_address(fn) if type(fn) is str else fn, args, plan, segments.held(key))
+def _join(fn: Any, args: tuple[Any, ...], plan: Plan, key: int) -> Sweep:
+    return Sweep(functions.at_address(fn) if type(fn) is str else fn, args, plan, _shared_table(plan[2], key))
 
 
-codec.teach(SharedSweep, SharedSweep._reduce)
+def _reduce(sweep: Any, parcel: Parcel) -> Any:
+    # Each function or class in a pickle costs as much as a whole block, so this names only one.
+    fn = codec.address_for_job(sweep._fn) or sweep._fn
+    return _join, (fn, sweep._args, sweep._plan, parcel.refer(sweep._table.lease))
+
+
+codec.teach(Sweep, _reduce)
