@@ -135,10 +135,13 @@ class ThreadEngine(Engine):
             if end - start > LONG_JOB:
                 self._stalls.ended_long(seat, job)
 
+            port: Any = job.queue.lane
+            if not (owed := port.loop is not None):  # Its callbacks run here, and we are not free until they return.
+                job.deliver()
+                end = perf_counter()
             # Choose the next job before posting this one. Otherwise: 1. its caller wakes and calls again;
             # 2. we still look busy; 3. that call goes to another worker, against its affinity.
             following = None
-            port: Any = job.queue.lane
             if (queue := scheduler.solo) is job.queue and queue.allowed & bit and job.spec.plain:
                 try:
                     following = queue.jobs.popleft()
@@ -154,12 +157,12 @@ class ThreadEngine(Engine):
                     following = None
             if following is None:
                 with self.deciding:
-                    if job.spec.runner and self._run_again(job):
-                        port = None
+                    again = job.spec.runner and self._run_again(job)
                     following = self._next(seat, end)
-                    if port is None:
+                    if again:
+                        owed = False
                         self._dispatch()
-            if port is not None:
+            if owed:
                 port.post(job)
             job, start = following, end
 
