@@ -56,7 +56,7 @@ _reducers: dict[type, _Reducer | None] = {}
 
 
 def _reduce_function(fn: FunctionType, parcel: Parcel) -> Any:
-    if heap.local.shared and not parcel.reply and functions.uses_own_module(fn):
+    if heap.local.shared and not parcel.reply:
         twins.check(fn)
     return functions.reduce_function(fn, parcel)
 
@@ -90,6 +90,7 @@ _FAMILIES: list[tuple[type, _Reducer]] = [
     (ModuleType, modules.reduce_module),
     (ContextVar, identities.reduce_variable),
     (Lease, _reduce_lease),
+    (functools.cached_property, functions.reduce_cached_property),
     (type(functools.cache(len)), functions.reduce_cached),
 ]
 
@@ -102,7 +103,7 @@ def teach(cls: type, reducer: _Reducer) -> None:
 def address_for_job(fn: Any) -> str | None:
     """Return the name under which a job's function can go without being pickled, if there is one."""
     if type(fn) is FunctionType:
-        address = functions.address_of(fn)
+        address = functions.address_for_job(fn)
         if address is not None and heap.local.shared:
             twins.check(fn)
         return address

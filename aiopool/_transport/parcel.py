@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import enum
+import mmap
 from typing import Any
 
 from . import heap
 from .segments import Lease
 
 LOOP_BUDGET = 256 << 10  # Bytes that an event loop may copy for one value. More goes to a thread.
-SLOT_THRESHOLD = 32 << 10  # Bytes. From here on, a slot of shared memory is cheaper than the pipe.
+# Bytes. From here on, a slot of shared memory is cheaper than the pipe. A fork remaps it, so it is whole pages.
+SLOT_THRESHOLD = max(32 << 10, mmap.PAGESIZE)
 
 # What crosses the pipe: a pickle, or (pickle or its slot and length, slots used, out-of-band buffers).
 Wire = bytes | tuple[bytes | tuple[int, int], list[tuple[int, bool]], list[tuple[int, int]]]

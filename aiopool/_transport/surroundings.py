@@ -57,7 +57,7 @@ def current() -> Surroundings:
         place, stdout, stderr, surroundings = _latest
         if _canary._cache and stdout is sys.stdout and stderr is sys.stderr and place.is_current():
             return surroundings
-        if place.path != sys.path:
+        if place.path != sys.path or place.cwd != _cwd():
             functions.forget_addresses()
     _canary.disabled = False  # dictConfig disables existing loggers, and a disabled one caches nothing.
     _canary.isEnabledFor(logging.INFO)

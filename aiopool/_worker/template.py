@@ -12,7 +12,7 @@ import socket
 import sys
 
 from .. import _os
-from .._transport import protocol
+from .._transport import heap, protocol
 from .._transport.protocol import Settings
 from . import serve
 
@@ -127,6 +127,7 @@ def main() -> None:
         _os.limit_stack(settings.stack_size)
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)
+    heap.sharing = False  # Only the owner may number arenas.
     for name in settings.preload:
         _import(name)
 
