@@ -138,11 +138,12 @@ class Bench:
         peers that have a chance; the others keep their figure from it.
         """
         own = {"aiopool": ours} | ({"aiopool, plain": plain} if plain else {})
-        if warm_up:
-            await interleave(own | peers, 1)
+        early = await interleave(own | peers, int(warm_up))
         figures = {}
         if len(peers) > 2 and not self.quick:
-            figures = await interleave(peers, 1)
+            # Each peer is judged on its better go, so that one slow spell cannot drop the real winner.
+            best = max if higher_is_better(unit) else min
+            figures = {name: [best(early[name] + goes)] for name, goes in (await interleave(peers, 1)).items()}
             peers = {name: peers[name] for name in _finalists(figures, unit)}
         figures |= await interleave(own | peers, self.size(rounds, 1))
         medians = {name: median(values) for name, values in figures.items()}
