@@ -63,8 +63,6 @@ class Runtime:
         with self._lock:
             if backend not in self.engines:
                 engine = self._make_engine(backend, size)
-                if self.closing:
-                    engine.room = 0
                 for seat in engine.seats:
                     seat.timelines = self.timelines
                 self.engines = {**self.engines, backend: engine}
@@ -137,7 +135,15 @@ class Runtime:
 
     def admit(self, engine: Engine, name: str) -> None:
         self.open()
-        if len(engine.waiting) < engine.room or (engine.scheduler.idle and not engine.scheduler.ready):
+        if len(engine.waiting) < engine.room:
+            return
+        share = self.config.max_pending // 3
+        crowded = any(len(other.waiting) >= share for other in self.engines.values())
+        if crowded == bool(engine.room):  # While one backend is past its third, calls on all of them must ask.
+            with self._lock:
+                for other in self.engines.values():
+                    other.room = 0 if crowded or self.closing else share
+        if not crowded or (engine.scheduler.idle and not engine.scheduler.ready):
             return
         # A call that only waits for a worker to start is as good as running.
         starting = sum(seat.state is not State.UP for seat in engine.seats)

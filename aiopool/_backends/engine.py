@@ -82,8 +82,7 @@ class Engine:
         self.waiting: set[Job | Group] = set()  # Calls that have not started. See `Spec.waiting`.
         self.groups: set[Group] = set()
         self.tallies = Tallies()  # For calls that never reached a worker.
-        # With fewer calls waiting, the pool has room whatever its other two backends hold. 0 once it is closing.
-        self.room = self.config.max_pending // 3
+        self.room = 0  # Set by the host. With fewer calls waiting, it would admit one, and need not be asked.
         self.ports: dict[asyncio.AbstractEventLoop | None, Port] = {}
         self._runners = 0  # Workers that run blocks and have not been asked to yield.
         self._down = self.scheduler.everyone
@@ -300,9 +299,14 @@ class Engine:
 
     def _run_again(self, job: Job) -> bool:
         """Queue a runner that has yielded, before its worker chooses again. Returns whether it had."""
-        if job.stop is not None or job.error is not None or not job.value[0]:
+        if job.stop is not None or job.error is not None:
             return False
-        job.args, job.seat, job.queued_at = (job.value[1],), None, perf_counter()
+        again, pace, steals = job.value
+        if steals and job.seat is not None:
+            job.seat.note_steals(steals)
+        if not again:
+            return False
+        job.args, job.seat, job.queued_at = (pace,), None, perf_counter()
         job.spec.waiting.add(job)
         job.queue.push(job)
         self.scheduler.review(job.queue)

@@ -46,7 +46,7 @@ class Spec:
     pinned: bool = False  # The hint is a wall.
     group: Group | None = None
     bulk: bool = False
-    runner: bool = False  # Its jobs return (again, state), and yield when other work waits.
+    runner: bool = False  # Its jobs return (again, pace, times of steals), and yield when other work waits.
     plain: bool = field(init=False)  # Its jobs can go to the back of their loop's queue without the lock.
 
     def __post_init__(self) -> None:

@@ -98,6 +98,12 @@ class Seat:
     def tally(self, job: Job) -> Tally:
         return self.tallies[label(job)]
 
+    def note_steals(self, times: list[float]) -> None:
+        """Count the ranges that a runner took from its fellows. On a timeline, they are spans with no name."""
+        self.steals += len(times)
+        for timeline in self.timelines:
+            timeline.extend(Span(self, "", at, at, True) for at in times)
+
     def account(self, job: Job, start: float, end: float) -> Tally:
         group = job.spec.group
         if group is None:

@@ -63,25 +63,27 @@ class Sweep:
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], plan: Plan, table: Table) -> None:
         self._fn, self._args, self._plan, self._table = fn, args, plan, table
 
-    def __call__(self, pace: Any) -> tuple[bool, Any]:
-        """Run blocks until none is left or other work waits. Returns whether to run again, and the pace so far."""
+    def __call__(self, pace: Any) -> tuple[bool, Any, list[float]]:
+        """Run blocks until none is left or other work waits. Returns whether to go on, the pace, and when it stole."""
         total, block_size, rows, ids = self._plan
         worker = context.worker()
         row = worker.index % rows
         fn, args = self._fn, (worker.index % ids, *self._args) if ids else self._args
         sizer = ranges.Sizer(pace, total // rows, self._table.crowding)
         cells, lock, unlock, claim = self._table.cells, self._table.lock, self._table.unlock, ranges.claim
-        done = 0
+        done, steals = 0, []
         began = now = perf_counter()
         while True:
             leaving = worker.cancelled() or (now - began > _LEAST_TURN and worker.wanted())
             try:
                 lock()  # Inside the `try`, as an interrupt may come the moment that it returns.
-                start, stop = claim(cells, row, done, None if block_size else sizer, leaving)
+                start, stop, stolen = claim(cells, row, done, None if block_size else sizer, leaving)
             finally:
                 unlock()
             if start == stop:
-                return leaving, sizer.pace()
+                return leaving, sizer.pace(), steals
+            if stolen:
+                steals.append(now)
             if block_size:
                 start, stop = start * block_size, min(stop * block_size, total)
             before = perf_counter()
