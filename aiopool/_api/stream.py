@@ -11,15 +11,15 @@ from time import perf_counter
 from typing import Any, Self
 
 from .._backends.jobs import Part, counts_as_cancelled
+from .._transport.exceptions import Raised
 from .._transport.parcel import Mode
-from .._worker.items import run_items
+from .._worker.items import LARGEST_CHUNK, Journal, run_items
 from .gang import Call, Gang
 from .waiting import wait_out
 
-_LARGEST_CHUNK = 4096  # Items.
 _CHUNK_BYTES = 2 << 20  # What a chunk may carry there and back.
 _WIDEST_SPREAD = 64  # Items that are queued one by one in place of a chunk.
-_SINGLES_FIRST = 32  # Items that run alone before any share a chunk, and so a crash.
+_SINGLES_FIRST = 32  # Items of a lazy stream that go one by one, as its consumer may want only a few.
 _LEAD = 32  # Finished chunks for each worker that may wait behind a slow one.
 
 
@@ -27,7 +27,7 @@ class Stream:
     """Everything here runs on the caller's loop. Use it with ``async with``, and call `take` until it gives nothing.
 
     A chunk stops early when its time is up, and the rest of it is queued again. So a run of slow items among quick
-    ones holds a worker for one item only.
+    ones holds a worker for one item only. Where the consumer can tell, a `Journal` pins a fault on its one item.
     """
 
     def __init__(
@@ -51,8 +51,12 @@ class Stream:
         self._body = gang.share(functools.partial(run_items, fn, star, go_on, 2 * self._chunk_time), mode)
         self._source, self._ordered, self._lazy, self._gathered = source, ordered, lazy, gathered
         self._prefetch, self._go_on = prefetch, go_on
-        # A chunk shares one fate. Where a crash or a timeout must cost one item, each is a job for the batcher.
-        self._singly = gang.spec.timeout is not None or (go_on and call.engine.kind == "process")
+        self._name = call.name
+        remote = call.copies and call.engine.kind == "executor"  # Its workers cannot map a journal.
+        self._singly = gang.spec.timeout is not None or (go_on and remote)  # Each item is a job for the batcher.
+        self._journaled = call.copies and not remote and (lazy or go_on)
+        self._journals: list[Journal] = []  # Those that no chunk is using.
+        self._fitting: float = LARGEST_CHUNK  # Results that a journal is expected to hold.
         self._capped = call.limit is not None or call.inline
         self._size = 1
         self._item_time = self._pull_time = 0.0  # Seconds.
@@ -81,6 +85,7 @@ class Stream:
             await self.gang.__aexit__(kind, error, traceback)
         finally:
             self._error = None
+            self._journals.clear()
             if feeder is not None and not feeder.done() and not feeder.get_loop().is_closed():
                 await wait_out(feeder)
 
@@ -131,7 +136,19 @@ class Stream:
                 start = self._pulled
                 if not wanted or not (items := self._pull(wanted)):
                     return
-            self._flying.add(self.gang.add(self._body, (items,), self._on_end, (start, items)))
+            self._send(start, items)
+
+    def _send(self, start: int, items: list[Any]) -> None:
+        journal = None
+        if self._journaled and len(items) > 1:
+            try:
+                journal = self._journals.pop() if self._journals else Journal.allocate()
+            except MemoryError:  # An item that goes alone needs none.
+                self._backlog.appendleft((start + 1, items[1:]))
+                items, self._fitting, self._size = items[:1], 1, 1
+            else:
+                journal.clear()
+        self._flying.add(self.gang.add(self._body, (items, journal), self._on_end, (start, items, journal)))
 
     def _pull(self, count: int) -> list[Any]:
         items: list[Any] = []
@@ -189,41 +206,56 @@ class Stream:
 
     def _on_end(self, part: Part) -> None:
         self._flying.discard(part)
-        gang, failure = self.gang, part.failure
-        (start, items), part.tag = part.tag, None
+        gang, failure, reply = self.gang, part.failure, part.value
+        start, items, journal = part.tag
+        part.tag = part.value = None
         if self._closed or (self._error is not None and start >= self._error[0]):
             gang.wake()
             return
-        if failure is None:
-            results, failed, seconds = part.value
-            self._resize(len(results), seconds)
-            if len(results) < len(items):
-                self._backlog.append((start + len(results), items[len(results) :]))
-            for position in failed:
-                results[position] = results[position].error
-            failure = results.pop() if failed and not self._go_on else None
-        elif gang.stop is not None or counts_as_cancelled(failure):
+        if failure is not None and (gang.stop is not None or counts_as_cancelled(failure)):
             gang.fail(failure)
             return
-        elif self._go_on:
-            results, failure = [failure] * len(items), None
+        if failure is not None and journal is not None and not journal.begun:
+            # None has run, so one of the items cannot travel. Halving finds it.
+            half = len(items) // 2
+            self._backlog.extendleft([(start + half, items[half:]), (start, items[:half])])
         else:
-            results = []
-        if results:
-            self._ready[start] = results
-            self.done += len(results)
-        if failure is not None:
-            self._fail_at(start + len(results) if self._ordered else self.done, failure)
-        part.value = None
+            results, failed, full, seconds = reply if failure is None else ([Raised(failure)], True, False, 0)
+            if journal is not None:
+                results = journal.read(self._name) + results
+                failed = Raised in map(type, results)
+            if len(results) < len(items):
+                self._backlog.append((start + len(results), items[len(results) :]))
+            if failure is None:
+                self._resize(len(results), seconds, full)
+            self._accept(start, results, failed)
+        if journal is not None:
+            self._journals.append(journal)
         self._pump()
         if self._error or not self._ordered or self._handed in self._ready:
             gang.wake()
 
-    def _resize(self, count: int, seconds: float) -> None:
+    def _accept(self, start: int, results: list[Any], failed: bool) -> None:
+        error = None
+        if failed and self._go_on:
+            results = [result.error if type(result) is Raised else result for result in results]
+        elif failed:
+            position = [*map(type, results)].index(Raised)
+            results, error = results[:position], results[position].error
+        if results:
+            self._ready[start] = results
+            self.done += len(results)
+        if error is not None:
+            self._fail_at(start + len(results) if self._ordered else self.done, error)
+
+    def _resize(self, count: int, seconds: float, full: bool) -> None:
+        gang = self.gang
         self._item_time = (self._item_time + seconds / count) / 2 if self._item_time else seconds / count
-        size = self._chunk_time / max(self._item_time, self._pull_time, 1e-9)
-        if self.gang.weight:
-            size = min(size, _CHUNK_BYTES * count / self.gang.weight)
+        self._fitting = count if full else min(self._fitting * 1.05, LARGEST_CHUNK)
+        size = min(self._chunk_time / max(self._item_time, self._pull_time, 1e-9), self._fitting)
+        if gang.weight:
+            size = min(size, _CHUNK_BYTES * count / gang.weight)
+            gang.weight = gang.weight * 7 // 8  # Light chunks do not report theirs, so a heavy one has to fade.
         # Growing with the count keeps the read-ahead in proportion to what the consumer has wanted so far.
         warmed = self.done - _SINGLES_FIRST if self._lazy else 4 * self.done
-        self._size = max(1, int(min(size, warmed // 4 + 1, _LARGEST_CHUNK)))
+        self._size = max(1, int(min(size, warmed // 4 + 1)))

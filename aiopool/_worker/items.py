@@ -1,37 +1,120 @@
-"""What a stream puts on a worker: a run of items through the user's function."""
+"""What a stream puts on a worker: a chunk of items, and the journal that keeps their fates apart."""
 
 from __future__ import annotations
 
+import itertools
+import pickle
 from collections.abc import Callable
 from time import perf_counter
-from types import CoroutineType
-from typing import Any
+from types import CoroutineType, NoneType
+from typing import Any, Self
 
 from .._errors import contain
+from .._transport import codec, heap
 from .._transport.exceptions import Raised
+from .._transport.parcel import SLOT_THRESHOLD, Parcel
+from .._transport.segments import Lease
 from . import context
 from .bodies import settle
 
+LARGEST_CHUNK = 4096  # Items.
+_MARKS_BYTES = 4 * LARGEST_CHUNK
+_JOURNAL_BYTES = 128 << 10  # The caller's loop reads it whole, so it is less than a loop may copy.
+_ATOMS = frozenset({NoneType, bool, int, float, str, bytes})  # Plain pickle does these in a fifth of the codec's time.
+
+
+class Journal:
+    """Shared memory that holds a chunk's results so far, and outlives its worker. Writing takes no system call.
+
+    An item begins only when the result of the one before it is in the journal. So whatever fault ends the chunk
+    belongs to the last item that began, and those after it have not run. That item's result is the chunk's reply.
+    """
+
+    def __init__(self, lease: Lease) -> None:
+        self._lease = lease
+        memory = memoryview(lease).cast("B")
+        # Mark 0 counts the items that have begun. Mark n is where the n-th pickle ends.
+        self._marks, self._pickles = memory[:_MARKS_BYTES].cast("I"), memory[_MARKS_BYTES:_JOURNAL_BYTES]
+        self._used = 0
+
+    def __reduce__(self) -> Any:
+        return Journal, (self._lease,)
+
+    @classmethod
+    def allocate(cls) -> Self:
+        return cls(heap.allocate(_JOURNAL_BYTES)[0])
+
+    @property
+    def begun(self) -> int:
+        return self._marks[0]
+
+    def clear(self) -> None:
+        self._marks[0] = 0
+
+    def advance(self, results: list[Any]) -> bool:
+        """Move the last item's result here and begin the next item. Returns false if that result does not fit."""
+        marks = self._marks
+        if results:
+            value = results[0]
+            data = pickle.dumps(value, 5) if type(value) in _ATOMS else _pack_small(value)
+            if data is None or (end := self._used + len(data)) > len(self._pickles):
+                return False
+            self._pickles[self._used : end] = data
+            self._used = marks[marks[0]] = end
+            results.clear()
+        marks[0] += 1
+        return True
+
+    def read(self, name: str) -> list[Any]:
+        """Return the results of all items but the last that began."""
+        results = []
+        for start, end in itertools.pairwise([0, *self._marks[1 : self.begun]]):
+            try:
+                results.append(pickle.loads(self._pickles[start:end]))
+            except BaseException as problem:
+                results.append(Raised(codec.failure(f"unpickle the result of {name}", problem)))
+        return results
+
+
+def _pack_small(value: object) -> bytes | None:
+    """Return the pickle of a value that needs no shared memory of its own."""
+    try:
+        wire = codec.pack(value, Parcel(reply=True, budget=SLOT_THRESHOLD - 1)).wire
+    except context.Interrupted:
+        raise
+    except BaseException:  # It goes in the reply, which reports the problem if it was anything but its size.
+        return None
+    return wire if type(wire) is bytes else None
+
 
 def run_items(
-    fn: Callable[..., Any], star: bool, go_on: bool, seconds: float, items: list[Any]
-) -> tuple[list[Any], list[int], float]:
-    """Call ``fn`` on items until they or the time run out. Returns the results, which of them failed, and the time."""
+    fn: Callable[..., Any], star: bool, go_on: bool, seconds: float, items: list[Any], journal: Journal | None
+) -> tuple[list[Any], bool, bool, float]:
+    """Call ``fn`` on items until they, the time or the journal run out.
+
+    Returns the results that are not in the journal, whether any is a `Raised`, whether the journal ran out, and the
+    time taken.
+    """
     results: list[Any] = []
-    failed: list[int] = []
+    failed = full = False
     began = perf_counter()
     deadline = began + seconds
-    for item in items:
-        try:
-            value = fn(*item) if star else fn(item)
-            results.append(settle(value) if type(value) is CoroutineType else value)
-        except BaseException as error:
-            if context.cancelled():
-                raise
-            failed.append(len(results))
-            results.append(Raised(contain(error)))
-            if not go_on:
+    try:
+        for item in items:
+            if journal is not None and (full := not journal.advance(results)):
                 break
-        if perf_counter() > deadline:
-            break
-    return results, failed, perf_counter() - began
+            try:
+                value = fn(*item) if star else fn(item)
+                results.append(settle(value) if type(value) is CoroutineType else value)
+            except BaseException as error:
+                if context.cancelled():
+                    raise
+                failed = True
+                results.append(Raised(contain(error)))
+                if not go_on:
+                    break
+            if perf_counter() > deadline:
+                break
+        return results, failed, full, perf_counter() - began
+    finally:
+        del results, items, journal  # An error's traceback holds this frame, and would keep them alive in a cycle.
