@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import itertools
 import os
 import weakref
 from collections.abc import Callable
@@ -28,16 +29,23 @@ class ExecutorEngine(ThreadEngine):
         self._invoke = self._invoke_remote if self.copies else self._invoke_local
         if self.copies:
             self.chunk_time = 0.05  # A cluster takes a millisecond or two to run an empty task.
+        # Dask reports a future as cancelled while its task runs on, which would end a many-item call too early.
+        self._cancels_parts = not type(self._executor).__module__.startswith("distributed.")
         self._identity = os.urandom(8)
+        self._serial = itertools.count()  # Under the lock. It also keeps Dask from merging equal calls into one.
         self._residents: weakref.WeakValueDictionary[int, Resident] = weakref.WeakValueDictionary()  # Under the lock.
         self._in_flight: dict[int, concurrent.futures.Future[Any]] = {}  # By seat, written by its thread.
 
     def _prepare(self, seat: ThreadSeat) -> None:
         """The executor's workers are not ours to pin or initialise."""
 
-    def _await(self, seat: ThreadSeat, fn: Callable[..., Any], *args: Any) -> Any:
+    def _await(self, seat: ThreadSeat, job: Job, fn: Callable[..., Any], *args: Any) -> Any:
         future = self._in_flight[seat.index] = self._executor.submit(fn, *args)
         try:
+            # Look again. Otherwise: 1. we submit; 2. the job is stopped, and has no future yet; 3. it starts later.
+            if job.stop is not None:
+                with self.deciding:
+                    self._stop_running(seat, job)
             return future.result()
         finally:
             del self._in_flight[seat.index]
@@ -46,7 +54,8 @@ class ExecutorEngine(ThreadEngine):
         future = self._in_flight.get(seat.index)
         if future is None or seat.job is not job:
             return False
-        self.deciding.afterwards.append((type(future).cancel, future))
+        if self._cancels_parts or job.spec.group is None:
+            self.deciding.afterwards.append((type(future).cancel, future))
         return True
 
     def _stop_running(self, seat: ThreadSeat, job: Job) -> bool:
@@ -57,7 +66,8 @@ class ExecutorEngine(ThreadEngine):
         return False
 
     def _invoke_local(self, seat: ThreadSeat, job: Job) -> Any:
-        return unwrap(self._await(seat, job.context.run, visiting.visit, visiting.Guest(seat), job.fn, *job.args))
+        guest = visiting.Guest(seat)
+        return unwrap(self._await(seat, job, job.context.run, visiting.visit, guest, job.fn, *job.args))
 
     def _invoke_remote(self, seat: ThreadSeat, job: Job) -> Any:
         resident = job.fn if type(job.fn) is Resident else None
@@ -69,15 +79,15 @@ class ExecutorEngine(ThreadEngine):
         with self.deciding:
             if resident is not None and resident.keep:
                 self._residents[resident.token] = resident
-            alive = list(self._residents)
-        heading = seat.index, self._identity, alive, resident and resident.token
+            serial, alive = next(self._serial), list(self._residents)
+        heading = seat.index, self._identity, serial, alive, resident and resident.token
         reply: Wire | None = None
         if resident is not None and resident.keep:  # Try without it. A worker that lacks it runs nothing.
-            reply = self._await(seat, visiting.run_packed, *heading, None, parcel.wire)
+            reply = self._await(seat, job, visiting.run_packed, *heading, None, parcel.wire)
         if reply is None:
             if job.stop is not None:
                 return None
-            reply = self._await(seat, visiting.run_packed, *heading, body, parcel.wire)
+            reply = self._await(seat, job, visiting.run_packed, *heading, body, parcel.wire)
         assert reply is not None
         if job.spec.group is not None:
             job.spec.group.weight = codec.pickle_length(parcel.wire) + codec.pickle_length(reply)

@@ -12,7 +12,8 @@ from .._transport.parcel import Parcel, Wire
 from . import context
 from .bodies import settle
 
-_residents: dict[bytes, dict[int, Callable[..., Any]]] = {}  # By pool, then by token.
+# By pool, then by token: the serial number of the job that brought each, and the resident.
+_residents: dict[bytes, dict[int, tuple[int, Callable[..., Any]]]] = {}
 
 
 class Guest(context.Worker):
@@ -41,13 +42,14 @@ def visit(worker: context.Worker, fn: Callable[..., Any], *args: Any) -> Any:
 
 
 def run_packed(
-    index: int, pool: bytes, alive: list[int], token: int | None, resident: Wire | None, arguments: Wire
+    index: int, pool: bytes, serial: int, alive: list[int], token: int | None, resident: Wire | None, arguments: Wire
 ) -> Wire | None:
     """Return the packed outcome of a job, or ``None`` if this worker lacks the resident."""
     known = _residents.setdefault(pool, {})
-    for stale in known.copy().keys() - alive:
-        known.pop(stale, None)
-    fn = known.get(token or 0)
+    for other, (brought_by, _) in known.copy().items():
+        if other not in alive and brought_by < serial:  # Jobs overtake each other, and an older one knows less.
+            known.pop(other, None)
+    _, fn = known.get(token or 0, (0, None))
     if token is not None and fn is None and resident is None:
         return None
     try:
@@ -57,7 +59,7 @@ def run_packed(
         elif fn is None and resident is not None:
             fn = codec.unpack(resident)
             if token in alive:
-                fn = known.setdefault(token, fn)
+                _, fn = known.setdefault(token, (serial, fn))
     except Exception as problem:
         value = Raised(codec.failure("unpickle the job in its worker", problem))
     else:
