@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,8 @@ class Progress:
     def __init__(
         self, option: Any, total: int | None, count: Callable[[], int], fail: Callable[[BaseException], None]
     ) -> None:
+        if inspect.iscoroutinefunction(option):
+            raise TypeError("progress must be a plain function, as nothing would await it. It may start a task")
         self._total, self._count, self._fail = total, count, fail
         self._reported = 0
         self._bar: Any = None

@@ -46,11 +46,16 @@ class Output:
         place[...] = result
 
 
+def _join(pieces: list[Array], axis: int) -> Array:
+    join: Callable[..., Array] = np.ma.concatenate if np.ma.isMaskedArray(pieces[0]) else np.concatenate
+    return join(pieces, axis).astype(pieces[0].dtype, copy=False)  # Joining makes the byte order native.
+
+
 def compute(
     fn: Callable[..., Any], axis: int, output: Output | None, start: int, stop: int, before: int, *inputs: Any
 ) -> tuple[int, Array] | None:
     """Run a block, whose inputs begin ``before`` rows ahead of ``start``. Returns its result unless that is stored."""
-    slices = [np.concatenate(piece, axis) if type(piece) is list else piece for piece in inputs]
+    slices = [_join(piece, axis) if type(piece) is list else piece for piece in inputs]
     result = np.asanyarray(settle(fn(*slices)))
     length = slices[0].shape[axis]
     if not -result.ndim <= axis < result.ndim or result.shape[axis] != length:
