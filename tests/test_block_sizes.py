@@ -20,7 +20,7 @@ def simulate(total, cost, runners=2, memory=None, noise=0.0, seed=0):
     blocks = []
     while free:
         now, runner, done = heapq.heappop(free)
-        start, stop = ranges.claim(cells, runner, done, sizers[runner], leaving=False)
+        start, stop, _ = ranges.claim(cells, runner, done, sizers[runner], leaving=False)
         if start < stop:
             seconds = cost(start, stop) * (1 + noise * jitter.random())
             sizers[runner].observe(stop - start, seconds)

@@ -120,25 +120,28 @@ def fill_table(cells: MutableSequence[int], total: int) -> None:
         cells[row + _DONE] = 0
 
 
-def claim(cells: MutableSequence[int], runner: int, done: int, sizer: Sizer | None, leaving: bool) -> tuple[int, int]:
+def claim(
+    cells: MutableSequence[int], runner: int, done: int, sizer: Sizer | None, leaving: bool
+) -> tuple[int, int, bool]:
     """Record ``done`` more units and claim the runner's next block: one unit without a sizer, none at the end.
 
-    Owners take from the front of their range and thieves from the back. The caller holds the table's lock.
+    Owners take from the front of their range and thieves from the back. The last item says which this was.
+    The caller holds the table's lock.
     """
     row = runner * _ROW
     cells[row + _DONE] += done
     if leaving or cells[STOP]:
-        return 0, 0
+        return 0, 0, False
     start, end = cells[row + _NEXT], cells[row + _END]
-    if start == end:
+    if stolen := start == end:
         left, victim = max([(cells[at + _END] - cells[at + _NEXT], at) for at in range(0, len(cells) - 1, _ROW)])
         if not left:
-            return 0, 0
+            return 0, 0, False
         end = cells[victim + _END]
         start = cells[victim + _END] = end - (sizer.steal(left) if sizer else (left + 1) // 2)
         cells[row + _END] = end
     stop = cells[row + _NEXT] = start + (sizer.block(end - start) if sizer else 1)
-    return start, stop
+    return start, stop, stolen
 
 
 def units_done(cells: MutableSequence[int]) -> int:
