@@ -1,0 +1,184 @@
+"""`map_blocks` against plain numpy."""
+
+import asyncio
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import aiopool
+
+from ..support import identity
+
+
+def window_sum(array, axis, reach):
+    """Each row plus its neighbours up to ``reach`` away, where there are any."""
+    rows = np.moveaxis(array, axis, 0)
+    total = rows.copy()
+    for shift in range(1, reach + 1):
+        total[shift:] += rows[:-shift]
+        total[:-shift] += rows[shift:]
+    return np.moveaxis(total, 0, axis)
+
+
+@st.composite
+def cases(draw):
+    shape = draw(st.lists(st.integers(0, 9), min_size=1, max_size=3))
+    return {
+        "shape": shape,
+        "axis": draw(st.integers(-len(shape), len(shape) - 1)),
+        "halo": draw(st.integers(0, 4)),
+        "block_size": draw(st.none() | st.integers(0, 5)),
+        "layout": draw(st.sampled_from(["plain", "fortran", "reversed", "shared"])),
+        "target": draw(st.sampled_from(["new", "given", "shared", "input", "flipped input"])),
+    }
+
+
+async def check_case(pool, shape, axis, halo, block_size, layout, target):
+    array = np.random.default_rng(0).integers(0, 1000, shape)
+    if layout == "shared":
+        array = await aiopool.share(array)
+    elif layout != "plain":
+        array = np.asfortranarray(array) if layout == "fortran" else np.flip(array)
+    expected = window_sum(array, axis, halo) + 1
+    outs = {"given": np.empty(shape), "shared": aiopool.empty(shape), "input": array, "flipped input": np.flip(array)}
+    out = outs.get(target)
+    result = await pool.map_blocks(
+        lambda block: window_sum(block, axis, halo) + 1, array, out=out, axis=axis, halo=halo, block_size=block_size
+    )
+    assert result is out or (out is None and result.dtype == expected.dtype)
+    assert np.array_equal(result, expected)
+
+
+async def test_any_axis_halo_layout_and_output_give_numpys_answer(pool):
+    loop = asyncio.get_running_loop()
+
+    @given(cases())
+    def check(case):
+        asyncio.run_coroutine_threadsafe(check_case(pool, **case), loop).result()
+
+    await asyncio.to_thread(check)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+async def test_a_large_array_with_a_halo(pool, in_place):
+    array = np.arange(1_000_000).reshape(2000, 500)
+    expected = window_sum(array, 0, 2)
+    result = await pool.map_blocks(
+        lambda block: window_sum(block, 0, 2), array, halo=2, out=array if in_place else None
+    )
+    assert np.array_equal(result, expected)
+
+
+async def test_inputs_and_output_may_differ_in_other_axes_and_dtype(pool):
+    image, limits = np.random.default_rng(0).random((300, 20, 3)), np.linspace(0, 1, 300)
+    result = await pool.map_blocks(lambda pixels, limit: pixels.mean(2) > limit[:, None], image, limits)
+    assert result.dtype == bool
+    assert np.array_equal(result, image.mean(2) > limits[:, None])
+
+
+async def test_an_empty_input_gives_the_shape_and_dtype_that_fn_would(pool):
+    result = await pool.map_blocks(lambda block: block[:, :2].astype("f4"), np.empty((0, 5)))
+    assert (result.shape, result.dtype) == ((0, 2), "f4")
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.array([{"a": item} for item in range(40)]),
+        np.arange(40).astype("M8[D]"),
+        np.arange(40, dtype=">i4"),
+        np.array([(item, "ab") for item in range(40)], "i2,U2"),
+        np.ma.masked_greater(np.arange(40), 25),
+    ],
+    ids=["objects", "dates", "big-endian", "records", "masked"],
+)
+async def test_unusual_arrays_reach_fn_as_they_are(pool, array):
+    def check(block):
+        assert (type(block), block.dtype) == (type(array), array.dtype)
+        return block
+
+    assert (await pool.map_blocks(check, array)).tolist() == array.tolist()
+    copy = array.copy()
+    assert (await pool.map_blocks(check, copy, out=copy, halo=1)).tolist() == array.tolist()
+
+
+async def test_lists_and_async_functions_work(pool):
+    async def double(block):
+        await asyncio.sleep(0)
+        return [2 * item for item in block]
+
+    assert (await pool.map_blocks(double, [1, 2, 3])).tolist() == [2, 4, 6]
+
+
+async def test_blocks_do_not_depend_on_the_workers(pool, make_pool):
+    def lengths(block):
+        return np.full(len(block), len(block))
+
+    array = np.zeros(300_001)
+    here, alone = await pool.map_blocks(lengths, array), await (await make_pool("thread", 1)).map_blocks(lengths, array)
+    assert np.array_equal(here, alone)
+    assert here[0] < len(array)
+    assert (await pool.map_blocks(lengths, np.zeros(7), block_size=3)).tolist() == [3] * 6 + [1]
+
+
+async def test_a_memmap_is_never_loaded_whole(make_pool, backend, tmp_path):
+    pool = await make_pool(backend)
+    source = np.memmap(tmp_path / "sparse", "f8", "w+", shape=(4096, 8192))
+    source[::512, 0] = 1
+    seen = []
+    tracemalloc.start()
+    try:
+        sums = await pool.map_blocks(
+            lambda block: block.sum(1), source, progress=lambda *_: seen.append(pool.stats().shared_bytes)
+        )
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert np.flatnonzero(sums).tolist() == list(range(0, 4096, 512))
+    assert peak + max(seen) < source.nbytes / 4
+
+
+async def test_a_memmap_may_be_rewritten_in_place(pool, tmp_path):
+    array = np.memmap(tmp_path / "data", "i8", "w+", shape=50_000)
+    array[:] = np.arange(50_000)
+    await pool.map_blocks(lambda block: window_sum(block, 0, 1), array, out=array, halo=1)
+    assert np.array_equal(np.fromfile(tmp_path / "data", "i8"), window_sum(np.arange(50_000), 0, 1))
+
+
+@pytest.mark.parametrize(
+    ("fn", "out", "error", "text"),
+    [
+        (lambda block: block[1:], None, ValueError, "must return length 5"),
+        (lambda block: block.sum(), None, ValueError, "must return length 5"),
+        (lambda block: None, None, ValueError, "must return length 5"),
+        (lambda block: block[:, None], np.empty((10, 3)), ValueError, r"out needs \(5, 3\)"),
+        (lambda block: block / 2, np.empty(10, int), TypeError, "float64 .* cannot be cast safely"),
+        (lambda block: block * 100, np.empty(10, "i1"), TypeError, "cannot be cast safely"),
+        (lambda block: block / 2 if block[0] else block, None, TypeError, "first block's result"),
+    ],
+)
+async def test_a_result_that_does_not_fit_is_an_error(pool, fn, out, error, text):
+    with pytest.raises(error, match=text):
+        await pool.map_blocks(fn, np.arange(10), out=out, block_size=5)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "options", "error", "text"),
+    [
+        ([], {}, TypeError, "at least one array"),
+        ([np.ones(4), np.ones(5)], {}, ValueError, r"arrays\[1\] has length 5 but arrays\[0\] has 4"),
+        ([np.ones(4), 2.0], {}, ValueError, r"axis 0 is out of range for arrays\[1\]"),
+        ([np.ones(4)], {"out": np.ones(5)}, ValueError, "out has length 5"),
+        ([np.ones(4)], {"out": [0] * 4}, TypeError, "out must be"),
+        ([np.ones(4)], {"out": np.broadcast_to(0.0, 4)}, ValueError, "out is read-only"),
+        ([np.ones(4)], {"axis": 1}, ValueError, "axis 1"),
+        ([np.ones(4)], {"halo": -1}, ValueError, "halo"),
+        ([np.ones(4)], {"block_size": 1.5}, TypeError, "block_size"),
+    ],
+)
+async def test_a_bad_argument_is_refused_by_name(arrays, options, error, text):
+    with pytest.raises(error, match=text):
+        await aiopool.Pool().map_blocks(identity, *arrays, **options)
