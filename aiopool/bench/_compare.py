@@ -51,7 +51,7 @@ async def compare(
         total: Measure ``parallel_for(total, fn, *args)`` instead, and sweep its block size too.
         concurrency: Calls in flight. By default twice the most workers, or 1 with ``total``.
         workers: The worker counts to try. By default up to four, from 1 to the usable CPUs.
-        seconds: About how long to measure in all. A slow function takes longer, as each row needs a few calls.
+        seconds: About how long to take in all. A slow function takes longer, as each row needs a few calls.
         progress: Show a progress bar.
 
     Raises:
@@ -70,6 +70,7 @@ async def compare(
     name = name if name.isidentifier() else "fn"
     _check_signature(name, work)
 
+    deadline = perf_counter() + seconds
     async with AsyncExitStack() as stack:
         serial = await _candidates.serial(work)
         _raise_if_failed(name, serial)
@@ -84,7 +85,7 @@ async def compare(
                 candidates.append(candidate)
                 bar.refresh()
             candidates.append(theirs.pop())
-        measurements = await _measure(candidates, seconds, bar)
+        measurements = await _measure(candidates, max(deadline - perf_counter(), seconds / 2), bar)
     _raise_if_failed(name, serial)
     advice = recommend(name, total, bool(args), inspect.iscoroutinefunction(fn), measurements)
     return Comparison(name, total, work.concurrency, measurements, advice)

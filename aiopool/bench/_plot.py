@@ -69,7 +69,7 @@ def _latency(axes: Axes, measurements: "list[Measurement]") -> None:
     axes.set_yticks(rows, [m.label if m.runner == "serial" else f"{m.label} x{m.workers}" for m in measurements])
     axes.set(title="Latency (lower is better)", xscale="log", xlabel="time, log scale")
     low, high = axes.get_xlim()
-    steps = (1, 2, 5) if high / low < 200 else (1,)
+    steps = (1, 2, 5) if high / low < 80 else (1,)
     ticks = [tick for power in range(-8, 4) for step in steps if low <= (tick := step * 10.0**power) <= high]
     axes.set_xticks(ticks or [low, high], [quantity(tick, "s") for tick in ticks or [low, high]])
     axes.minorticks_off()

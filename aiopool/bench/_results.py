@@ -90,7 +90,7 @@ class Comparison:
             self.title,
             self._table(),
             *notes,
-            textwrap.fill(f"Recommended: {advice.backend}. {advice.reason}", 100),
+            f"Recommended: {advice.backend}.\n{advice.reason}",
             textwrap.indent(advice.code, "    "),
         ]
         return "\n\n".join(paragraphs)

@@ -46,7 +46,7 @@ async def round_trip(bench, megabytes):
                 # joblib remembers the file that it made for an array object, and would not copy it again.
                 return bench.timed(lambda: call(jobs.double, source.view()), check=check, seconds=0.1)
 
-            figures = await bench.race(turn(pool.schedule), each(peers, turn), rounds=5, warm_up=False)
+            figures = await bench.race(turn(pool.schedule), each(peers, turn), rounds=3, warm_up=False)
     name = f"{megabytes} MB array into a process and back"
     yield Row(name, *figures, target={1: 4, 64: 10}[megabytes], headline=True)
 

@@ -80,11 +80,13 @@ _runners = {}
 def run_async(fn, *args):
     """Run an ``async def`` on a loop that this worker keeps, which is far cheaper than ``asyncio.run``."""
     import asyncio
+    import atexit
     import threading
 
     worker = os.getpid(), threading.get_ident()
     if worker not in _runners:
         _runners[worker] = asyncio.new_event_loop()
+        atexit.register(_runners[worker].close)
     return _runners[worker].run_until_complete(fn(*args))
 
 
