@@ -5,62 +5,118 @@ from __future__ import annotations
 import logging
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from time import perf_counter
 from typing import TYPE_CHECKING
 
-from .jobs import label
+from .jobs import Job, label
 from .ports import port_of
+from .supervisor import TICK
 
 if TYPE_CHECKING:
     from .threads import ThreadSeat
 
+LONG_JOB = 0.005  # Seconds. A shorter job can hold the GIL no longer than CPython lets any thread.
 _ENOUGH = 0.1  # Seconds that a function must have kept others waiting for the GIL before it is reported.
 _FORGIVEN = 0.005  # Seconds taken off that count by each punctual tick.
+# On a busy machine, a thread that waits for a CPU looks like one that waits for the GIL. So a function that was seen
+# running without the GIL gets these seconds of credit, and one of several suspects gets this share of the blame.
+_CREDIT, _SHARE_IF_UNSURE = 1.0, 0.1
+_PROBE = 200e-6  # Seconds. Far more than a thread needs to fall asleep once it has given up the GIL.
 _log = logging.getLogger("aiopool")
+
+_Suspect = tuple[str, int | None]  # A job's name, and the CPU clock of its loop.
 
 
 class StallWatch:
     """The supervisor waits for the GIL just as a loop does, so its own lateness is the measure.
 
-    The loop's own work can make it late too. The CPU clocks tell the two apart: a function is to blame if its
-    workers had the CPU meanwhile and their loop did not.
+    The loop's own work or a busy machine can make it late too. The CPU clocks tell: a function is to blame if its
+    workers had the CPU meanwhile, their loop did not, and they stand still while the supervisor has the GIL.
     """
 
     def __init__(self) -> None:
-        self._has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
-        self._readings: dict[int, float] = {}  # Of CPU clocks, at the last look.
+        self.resting = True  # No look is due. Whoever hands a job to a worker then calls `wake`.
+        self._has_gil = getattr(sys, "_is_gil_enabled", lambda: True)
+        self._looked_at = perf_counter()
+        self._workers: dict[int, float] = {}  # Readings of CPU clocks. An idle worker's stays true.
+        self._loops: dict[int, float] = {}  # The same, as of `_looked_at`.
+        self._ended: dict[ThreadSeat, _Suspect] = {}  # Workers add; the supervisor removes.
         self._blame: dict[str, float] = {}
         self._reported: set[str] = set()
 
-    def look(self, seats: Sequence[ThreadSeat], late: float) -> None:
-        """Call when the supervisor wakes, ``late`` seconds after it should have."""
-        if not self._has_gil:
+    def wake(self, job: Job) -> None:
+        """Start the clocks, since the job may take the GIL before the supervisor has had a first look."""
+        self.resting = False
+        self._looked_at, self._loops = perf_counter(), _read([port_of(job).cpu_clock])
+
+    def ended_long(self, seat: ThreadSeat, job: Job) -> None:
+        """Keep a job for the next look, since one that never let go of the GIL is over by then."""
+        self._ended[seat] = _suspect(job)
+
+    def look(self, seats: Sequence[ThreadSeat], busy: bool) -> None:
+        """Call on each tick. ``busy`` says that another will follow."""
+        if not self._has_gil():
             return
-        before, self._readings = self._readings, {}
-        used: dict[str, float] = {}
-        for seat in seats:
-            job = seat.job
-            if job is not None and seat.cpu_clock is not None and (loop_clock := port_of(job).cpu_clock) is not None:
-                lead = self._spent(seat.cpu_clock, before) - 2 * self._spent(loop_clock, before)
-                used[label(job)] = used.get(label(job), 0.0) + lead
+        now, since, loops, workers = perf_counter(), self._looked_at, self._loops, self._workers
+        active = [seat for seat in seats if seat.job is not None or seat.started >= since or seat in self._ended]
+        running = {seat: _suspect(job) for seat in active if (job := seat.job) is not None}
+        suspects = running | {seat: self._ended.pop(seat) for seat in active if seat in self._ended}
+        self._workers = workers | _read(seat.cpu_clock for seat in active)
+        self._loops = readings = _read(clock for _, clock in (*running.values(), *suspects.values()))
+        self._looked_at, self.resting = now, not busy
+
+        late = now - since - TICK
         if late < 0.8 * sys.getswitchinterval():
-            self._blame = {name: blame - _FORGIVEN for name, blame in self._blame.items() if blame > _FORGIVEN}
+            blames = self._blame.items()
+            self._blame = {name: max(blame - _FORGIVEN, min(blame, 0)) for name, blame in blames if blame}
             return
-        for name, lead in used.items():
-            if lead > 0.5 * late:
-                self._accuse(name, late)
+        leads: dict[str, float] = {}  # By how much each function's CPU time exceeds twice its loop's.
+        for seat, (name, loop) in suspects.items():
+            if loop in loops and loop in readings and (clock := seat.cpu_clock) in self._workers:
+                leads.setdefault(name, -2 * (readings[loop] - loops[loop]))
+                leads[name] += self._workers[clock] - workers.get(clock, 0.0)
+        if any(lead > 0.4 * late and name not in self._reported for name, lead in leads.items()):
+            self._judge(leads, {seat.cpu_clock: name for seat, (name, _) in running.items()}, late)
 
-    def _spent(self, clock: int, before: dict[int, float]) -> float:
-        try:
-            reading = self._readings[clock] = time.clock_gettime(clock)
-        except OSError:  # The thread has ended.
-            return 0.0
-        return reading - before.get(clock, reading)
+    def _judge(self, leads: dict[str, float], running: dict[int | None, str], late: float) -> None:
+        for clock in _advancing(running):
+            leads.pop(running[clock], None)
+            self._blame[running[clock]] = -_CREDIT
+        names = [name for name, lead in leads.items() if lead > 0.1 * late]
+        names = [name for name in names if self._blame.get(name, 0.0) >= 0] or names
+        for name in names:
+            if leads[name] > 0.4 * late:
+                self._accuse(name, late if len(names) == 1 else _SHARE_IF_UNSURE * late)
 
-    def _accuse(self, name: str, late: float) -> None:
-        self._blame[name] = self._blame.get(name, 0.0) + late
+    def _accuse(self, name: str, seconds: float) -> None:
+        self._blame[name] = self._blame.get(name, 0.0) + seconds
         if self._blame[name] > _ENOUGH and name not in self._reported:
             self._reported.add(name)
             _log.warning(
                 '%s holds the GIL on a worker thread, which stalls the event loop. Run it with backend="process".', name
             )
+
+
+def _suspect(job: Job) -> _Suspect:
+    return label(job), port_of(job).cpu_clock
+
+
+def _read(clocks: Iterable[int | None]) -> dict[int, float]:
+    readings = {}
+    for clock in clocks:
+        try:
+            if clock is not None:
+                readings[clock] = time.clock_gettime(clock)
+        except OSError:  # The thread has ended.
+            pass
+    return readings
+
+
+def _advancing(clocks: Iterable[int | None]) -> list[int]:
+    """Hold the GIL for a moment, and return the CPU clocks that go on regardless."""
+    before = _read(clocks)
+    end = perf_counter() + _PROBE
+    while perf_counter() < end:
+        pass
+    return [clock for clock, reading in _read(before).items() if reading - before[clock] > 0.8 * _PROBE]
