@@ -12,6 +12,9 @@ from typing import Any
 from .._transport import codec, protocol
 from .._transport.exceptions import Raised
 
+_FACTORY_ARGUMENTS = ("name", "levelno", "pathname", "lineno", "msg", "args", "exc_info", "funcName", "stack_info")
+_STANDARD_FIELDS = frozenset(vars(logging.LogRecord("", 0, "", 0, "", None, None)))
+
 
 def relay(message: tuple[int, bytes, Context | None]) -> None:
     kind, body, context = message
@@ -24,13 +27,21 @@ def _emit(kind: int, content: Any) -> None:
     if kind != protocol.LOG:
         (sys.stdout if kind == protocol.STDOUT else sys.stderr).write(content)
         return
-    record = logging.makeLogRecord({name: _value(field) for name, field in content.items()})
-    raised: object = record.exc_info
-    error = raised.error if isinstance(raised, Raised) else None
-    record.exc_info = None if error is None else (type(error), error, error.__traceback__)
-    logger = logging.getLogger(record.name)
-    if logger.isEnabledFor(record.levelno):
-        logger.handle(record)
+    fields, had_handler = content
+    logger = logging.getLogger(fields["name"])
+    if logger.hasHandlers() or not had_handler:  # Or logging's last resort would print it a second time.
+        logger.handle(_record({name: _value(field) for name, field in fields.items()}))
+
+
+def _record(fields: dict[str, Any]) -> logging.LogRecord:
+    error = raised.error if isinstance(raised := fields["exc_info"], Raised) else None
+    fields["exc_info"] = None if error is None else (type(error), error, error.__traceback__)
+    record = logging.getLogRecordFactory()(*map(fields.get, _FACTORY_ARGUMENTS))
+    fields["relativeCreated"] = record.relativeCreated + 1000 * (fields["created"] - record.created)
+    # What our own record factory adds, such as a request id, comes from the caller's context and stays.
+    added = {name: value for name, value in vars(record).items() if name not in _STANDARD_FIELDS}
+    vars(record).update(fields | added)
+    return record
 
 
 def _value(field: Any) -> Any:

@@ -40,6 +40,7 @@ class Surroundings(NamedTuple):
     path: list[str]
     environ: dict[str, str]
     levels: dict[str, int]  # Of the loggers that have one.
+    filtered: list[str]  # The loggers that have filters.
     handled: list[str]  # The loggers that have handlers.
     disabled_below: int
     redirected: tuple[bool, bool]  # Whether sys.stdout and sys.stderr are something other than the descriptors.
@@ -47,31 +48,35 @@ class Surroundings(NamedTuple):
 
 # Every change of a level empties each logger's cache of decisions, so a full cache means that nothing has changed.
 _canary: Any = logging.getLogger("aiopool.levels")
-_latest: tuple[Place, Any, Any, Surroundings] | None = None
+# A module that sets up logging without a level shows in the number of loggers and handlers.
+_loggers, _handlers = logging.root.manager.loggerDict, vars(logging)["_handlerList"]
+_latest: tuple[Place, Any, Any, int, Surroundings] | None = None
 
 
 def current() -> Surroundings:
     """Return this process's surroundings: the same object for as long as they stay the same."""
     global _latest
     if _latest is not None:
-        place, stdout, stderr, surroundings = _latest
-        if _canary._cache and stdout is sys.stdout and stderr is sys.stderr and place.is_current():
+        place, stdout, stderr, count, surroundings = _latest
+        same_logging = _canary._cache and count == len(_loggers) + len(_handlers)
+        if same_logging and stdout is sys.stdout and stderr is sys.stderr and place.is_current():
             return surroundings
         if place.path != sys.path or place.cwd != _cwd():
             functions.forget_addresses()
     _canary.disabled = False  # dictConfig disables existing loggers, and a disabled one caches nothing.
     _canary.isEnabledFor(logging.INFO)
-    place, manager = Place(), logging.root.manager
-    known = (logging.root, *manager.loggerDict.copy().values())
+    place, count = Place(), len(_loggers) + len(_handlers)
+    known = (logging.root, *_loggers.copy().values())
     loggers = [logger for logger in known if isinstance(logger, logging.Logger)]
     surroundings = Surroundings(
         place.cwd,
         [os.fspath(entry) for entry in place.path if isinstance(entry, str | os.PathLike)],
         place.environ,
         {logger.name: logger.level for logger in loggers if logger.level or logger is logging.root},
+        [logger.name for logger in loggers if logger.filters],
         [logger.name for logger in loggers if logger.handlers],
-        manager.disable,
+        logging.root.manager.disable,
         (sys.stdout is not sys.__stdout__, sys.stderr is not sys.__stderr__),
     )
-    _latest = place, sys.stdout, sys.stderr, surroundings
+    _latest = place, sys.stdout, sys.stderr, count, surroundings
     return surroundings

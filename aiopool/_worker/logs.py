@@ -1,0 +1,93 @@
+"""Sends a worker process's log records to its caller.
+
+A module that sets up logging when it is imported does so on both sides. Wherever both have a level, filters or
+handlers for one logger, the caller's count.
+"""
+
+from __future__ import annotations
+
+import logging
+import marshal
+
+from .._transport import codec, protocol
+from .._transport.exceptions import Raised
+from .._transport.parcel import Parcel
+from .._transport.surroundings import Surroundings
+from .channel import Channel
+
+
+class LogForwarder:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._levels: dict[str, int] = {}  # The caller's, like the two below.
+        self._filtered: list[str] = []
+        self._handled: list[str] = []
+        logging.root.setLevel(logging.NOTSET)
+        # A handler on the root would miss loggers that do not propagate.
+        for name, method in ("getEffectiveLevel", self._level), ("filter", self._filter), ("callHandlers", self._log):
+            setattr(logging.Logger, name, lambda *args, method=method: method(*args))
+
+    def adopt(self, surroundings: Surroundings) -> None:
+        self._levels, self._filtered, self._handled = surroundings.levels, surroundings.filtered, surroundings.handled
+        for name in self._levels:
+            logging.getLogger(name)
+        logging.disable(surroundings.disabled_below)  # It also empties the loggers' caches of decisions.
+
+    def _level(self, logger: logging.Logger) -> int:
+        """Return the least level that is wanted by the caller or by a handler of the worker's own."""
+        wanted = self._callers_level(logger)
+        return min(wanted, next((step.level for step in _lineage(logger) if step.level), wanted))
+
+    def _callers_level(self, logger: logging.Logger) -> int:
+        levels = (self._levels.get(step.name, step.level) for step in _lineage(logger))
+        return next(filter(None, levels), logging.NOTSET)
+
+    def _filter(self, logger: logging.Logger, record: logging.LogRecord) -> object:
+        theirs = logger.name in self._filtered and not self._channel.results.closed
+        return theirs or logging.Filterer.filter(logger, record)
+
+    def _log(self, logger: logging.Logger, record: logging.LogRecord) -> None:
+        connected, has_handler = not self._channel.results.closed, False
+        for step in _lineage(logger):
+            for handler in () if connected and step.name in self._handled else step.handlers:
+                has_handler = True
+                if record.levelno >= handler.level:
+                    handler.handle(record)
+            if not step.propagate:
+                break
+        if connected and record.levelno >= self._callers_level(logger):
+            try:
+                body = marshal.dumps((_fields(record), has_handler))
+            except Exception:  # A call to a logger never raises.
+                logging.Handler().handleError(record)
+            else:
+                self._channel.tell(protocol.LOG, body)
+
+
+def _lineage(logger: logging.Logger) -> list[logging.Logger]:
+    return [logger] if logger.parent is None else [logger, *_lineage(logger.parent)]
+
+
+def _fields(record: logging.LogRecord) -> dict[str, object]:
+    structured = type(record.msg) is dict and not record.args  # JSON formatters read such a message as it is.
+    error = record.exc_info[1] if record.exc_info else None
+    fields = vars(record) | {
+        "msg": record.msg if structured else record.getMessage(),
+        "args": None,
+        "exc_info": None if error is None else Raised(error),
+    }
+    return {name: _field(value) for name, value in fields.items()}
+
+
+def _field(value: object) -> object:
+    """Return a record's attribute as itself, or as a tuple of its pickle (if it has one) and its repr."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    try:
+        text = repr(value)
+    except Exception:
+        text = object.__repr__(value)
+    try:
+        return codec.pack(value, Parcel(reply=True, remote=True)).wire, text
+    except Exception:
+        return None, text
