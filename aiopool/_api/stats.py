@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from .._backends.engine import Engine
-from .._backends.jobs import Group, name_of
+from .._backends.jobs import Group, Job, name_of
 from .._backends.seats import Tallies
 from .._transport import heap
 from .runtime import Runtime
@@ -86,20 +86,31 @@ def _add_engine(engine: Engine, stats: Stats, backend: Counts, functions: defaul
     def add_tallies(tallies: Tallies, *parts: Counts) -> None:
         for name, tally in tallies.copy().items():
             for field in _TALLIED:
-                add(field, getattr(tally, field), functions[name], *parts)
+                if amount := getattr(tally, field):  # The pool's own errands have a tally, which stays empty.
+                    add(field, amount, functions[name], *parts)
 
     with engine.deciding:
         waiting = engine.waiting.copy()
-        add_tallies(engine.tallies)
-        for seat in engine.seats:
-            worker = stats.by_worker[seat.name] = Counts()
-            add_tallies(seat.tallies, worker)
-            add_tallies(seat.calls, worker)
-            add("steals", seat.steals, worker)
-            add("restarts", seat.restarts, worker)
-            if (job := seat.job) is not None:
-                group = job.spec.group
-                if (name := name_of(job.fn) if group is None else group.name) is not None:
-                    add("running", 1, functions[name], worker)
-    for name, count in Counter(call.name if isinstance(call, Group) else name_of(call.fn) for call in waiting).items():
-        add("queued", count, functions[str(name)])
+        running = [_name(seat.job) for seat in engine.seats]
+    add_tallies(engine.tallies)
+    for seat, name in zip(engine.seats, running, strict=True):
+        worker = stats.by_worker[seat.name] = Counts()
+        add_tallies(seat.tallies, worker)
+        add_tallies(seat.calls, worker)
+        add("steals", seat.steals, worker)
+        add("restarts", seat.restarts, worker)
+        if name is not None:
+            add("running", 1, functions[name], worker)
+    for name, count in Counter(map(_name, waiting)).items():
+        if name is not None:
+            add("queued", count, functions[name])
+
+
+def _name(call: Job | Group | None) -> str | None:
+    """Return the name that a call is counted under. The pool's own errands have none, nor has a job that just ended."""
+    if call is None:
+        return None
+    if (group := call if isinstance(call, Group) else call.spec.group) is not None:
+        return group.name
+    fn = call.fn  # type: ignore[union-attr]
+    return None if fn is None else name_of(fn)

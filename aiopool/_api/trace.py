@@ -29,21 +29,17 @@ def trace(runtime: Callable[[], Runtime], path: str | os.PathLike[str]) -> Itera
 def _events(runtime: Runtime, timeline: list[Span], began: float) -> Iterator[dict[str, Any]]:
     pid = os.getpid()
     yield {"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": runtime.config.name}}
+    spans = timeline.copy()
+    seats = [seat for engine in runtime.engines.values() for seat in engine.seats]
     rows: dict[str, dict[str, int]] = {}
-    for engine in runtime.engines.values():
-        for seat in engine.seats:
-            rows[seat.name] = row = {"pid": pid, "tid": len(rows) + 1}
-            yield {"ph": "M", "name": "thread_name", **row, "args": {"name": seat.name}}
-    for seat, name, start, end, stolen in timeline.copy():
+    for worker in dict.fromkeys(seat.name for seat in (*seats, *(span.seat for span in spans))):
+        rows[worker] = {"pid": pid, "tid": len(rows) + 1}
+        yield {"ph": "M", "name": "thread_name", **rows[worker], "args": {"name": worker}}
+    for seat, name, start, end, stolen in spans:
         start = max(start, began)
-        at = {**rows.setdefault(seat.name, {"pid": pid, "tid": len(rows) + 1}), "ts": (start - began) * 1e6}
-        yield {
-            "ph": "X",
-            "name": name,
-            "cat": "job",
-            **at,
-            "dur": max(end - start, 0) * 1e6,
-            "args": {"stolen": stolen},
-        }
+        at = {**rows[seat.name], "ts": (start - began) * 1e6}
+        if name:  # A range that is stolen inside a job has none.
+            length = max(end - start, 0) * 1e6
+            yield {"ph": "X", "name": name, "cat": "job", **at, "dur": length, "args": {"stolen": stolen}}
         if stolen:
             yield {"ph": "i", "name": "steal", "cat": "steal", "s": "t", **at}
