@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from . import lifecycle
 from .pool import Pool
+from .runtime import Runtime
 
 R = TypeVar("R")
 
@@ -17,13 +18,17 @@ class _DefaultPool(Pool):
     def _fix_sizes(self) -> None:
         """The environment is read on first use, not on import."""
 
-    async def aclose(self, timeout: float | None = None, *, cancel: bool = False) -> None:
-        """Close as any pool does. The next call starts it again, as it has no owner who could."""
-        runtime = self._runtime
-        await super().aclose(timeout, cancel=cancel)
-        with lifecycle._lock:
-            if self._current is runtime:
-                self._start_afresh()
+    def _begin_closing(self) -> Runtime:
+        """Once it has closed, the next call starts it again, as it has no owner who could."""
+        runtime = super()._begin_closing()
+
+        def forget(closed: object) -> None:
+            with lifecycle._lock:
+                if self._current is runtime:
+                    self._start_afresh()
+
+        runtime.closed.add_done_callback(forget)
+        return runtime
 
     def __reduce__(self) -> Any:
         return default_pool, ()
