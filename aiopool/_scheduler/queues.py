@@ -46,11 +46,11 @@ class Lane(Generic[J]):
 
     def __init__(self, splits: bool) -> None:
         self.splits = splits  # False for callers without a loop, who are at home everywhere.
-        self.home = 0
+        self.home = 0  # The workers that serve it first.
         self.bound = 0  # The home that the user chose, if any.
         self.strict = False
         self.ranked = 0  # How many of its queued jobs have a priority.
-        self.queues: dict[tuple[int, bool], Queue[J]] = {}
+        self.queues: dict[tuple[int, bool], Queue[J]] = {}  # By hint, and whether that is a wall.
 
 
 class Queue(Generic[J]):
@@ -83,8 +83,8 @@ class Queue(Generic[J]):
         self.near = 0  # Workers whose steal partition holds one of those.
         self.allowed = 0  # Workers that may run them at all.
         self.listed = False  # Whether the scheduler's `ready` has this queue.
-        self.jobs: deque[J] = deque()
-        self.bulk: deque[J] = deque()
+        self.jobs: deque[J] = deque()  # Single jobs of priority 0.
+        self.bulk: deque[J] = deque()  # Parts of many-item calls of priority 0.
         self.ranked: list[tuple[int, float, int, J]] = []  # A heap of the jobs whose priority is not 0.
         self.passed_over = 0.0  # When a single job first went ahead of the waiting bulk.
 
@@ -107,6 +107,7 @@ class Queue(Generic[J]):
         return max(top, 0) if self.jobs or self.bulk else top
 
     def pop(self, now: float) -> J | None:
+        """Return the most urgent job. Single jobs go ahead of bulk, which still gets one turn in each `PATIENCE`."""
         if self.ranked and self.urgency():
             self.lane.ranked -= 1
             return heapq.heappop(self.ranked)[-1]
@@ -130,6 +131,8 @@ class Queue(Generic[J]):
             except IndexError:  # A worker took some meanwhile.
                 pass
             line.extendleft(filter(wanted, reversed(taken)))
+        if not self.bulk:
+            self.passed_over = 0.0
         kept = [entry for entry in self.ranked if wanted(entry[-1])]
         self.lane.ranked -= len(self.ranked) - len(kept)
         heapq.heapify(kept)

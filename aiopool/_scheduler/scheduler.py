@@ -15,7 +15,8 @@ _COURTESY_PAYBACK = 4
 class Scheduler(Generic[J]):
     """The state behind one backend's decisions. Its owner calls it under one lock.
 
-    A decision takes a fixed number of mask operations, however many workers and loops there are.
+    A decision takes a fixed number of mask operations, however many workers and loops there are. Only priorities add
+    a look at each of one loop's queues, and only strict homes make `match` look past the first listed queue.
 
     Invariant, once `match` has returned ``None``: no idle worker is allowed on a listed queue, and a queue that
     holds a job is listed or its appender is about to call `review`.
@@ -38,8 +39,10 @@ class Scheduler(Generic[J]):
         self._near = [0] * size
         self._allowed = [0] * size
         self._later = [0] * size  # Those after the one that it served last.
-        self._courtesy_began = [0.0] * size
-        self._courtesy_due = [0.0] * size
+        self._unchecked = [0] * size  # Those after the one that it last checked for an overdue job.
+        # For each worker, times.
+        self._courtesy_began = [0.0] * size  # When it took the overdue job that it is running, if it is.
+        self._courtesy_due = [0.0] * size  # When it may take another.
 
     # Homes and partitions
 
@@ -75,6 +78,7 @@ class Scheduler(Generic[J]):
         return queue
 
     def _rehome(self) -> None:
+        """Split the workers that no loop is bound to among the other loops; all workers, if there are none such."""
         unbound = self.everyone
         for lane in self.lanes:
             lane.home = lane.bound or self.everyone
@@ -144,7 +148,7 @@ class Scheduler(Generic[J]):
             self._courtesy_began[worker] = 0.0
             self._courtesy_due[worker] = now + _COURTESY_PAYBACK * (now - began)
         while ready := self.ready & self._allowed[worker]:
-            queue = self._in_turn(worker, ready & self._own[worker] or ready & self._near[worker] or ready)
+            queue = self._in_turn(ready & self._own[worker] or ready & self._near[worker] or ready, self._later[worker])
             if queue.lane.ranked:
                 rivals = (other for other in queue.lane.queues.values() if other.bit & ready)
                 queue = max(queue, *rivals, key=Queue.urgency)
@@ -158,13 +162,14 @@ class Scheduler(Generic[J]):
         self.idle |= 1 << worker
         return None
 
-    def _in_turn(self, worker: int, queues: int) -> Queue[J]:
-        choice = queues & self._later[worker] or queues
+    def _in_turn(self, queues: int, later: int) -> Queue[J]:
+        choice = queues & later or queues
         return self._queues[choice & -choice]
 
     def _overdue(self, worker: int, others: int, now: float) -> Queue[J] | None:
         """Return a queue whose own workers are stuck, so that its short job does not wait out our many-item call."""
-        queue = self._in_turn(worker, others)
+        queue = self._in_turn(others, self._unchecked[worker])
+        self._unchecked[worker] = -(queue.bit << 1)
         try:
             oldest = queue.ranked[0][-1] if queue.ranked else queue.jobs[0]
         except IndexError:
@@ -197,6 +202,7 @@ class Scheduler(Generic[J]):
             self.review(queue)
 
     def listed(self) -> list[Queue[J]]:
+        """Return the queues that may hold jobs."""
         return [queue for queue in self._queues.values() if queue.listed]
 
     def wanted(self, worker: int) -> int:
@@ -210,6 +216,6 @@ class Scheduler(Generic[J]):
     def keep(self, wanted: Callable[[J], bool]) -> None:
         """Drop unwanted jobs from every queue."""
         for queue in self._queues.values():
-            self.solo = None
+            self.solo = None  # No worker may pop from the middle of a queue whose front we are holding.
             queue.keep(wanted)
             self.review(queue)

@@ -1,0 +1,77 @@
+"""Runners claim blocks from one table in any order, at any pace, and may leave and come back."""
+
+from itertools import pairwise
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from aiopool._scheduler import ranges
+
+runners = st.integers(0, 7)
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(
+        total=st.integers(1, 200) | st.integers(1, 10**12),
+        count=st.integers(1, 8),
+        adaptive=st.booleans(),
+        guess=st.none() | st.floats(1e-3, 1e10),
+    )
+    def start(self, total, count, adaptive, guess):
+        self.total, self.count = total, min(count, total)
+        self.cells = [-1] * ranges.table_length(self.count)  # Tables are reused.
+        ranges.fill_table(self.cells, total)
+        self.share = self.total // self.count
+        pace = ranges.first_pace(None, guess)
+        self.sizers = [ranges.Sizer(pace, self.share) if adaptive else None for _ in range(self.count)]
+        self.in_hand = [0] * self.count
+        self.blocks = []
+        self.unclaimed = self.total
+
+    def claim(self, runner, leaving=False):
+        done, self.in_hand[runner] = self.in_hand[runner], 0
+        return ranges.claim(self.cells, runner, done, self.sizers[runner], leaving)[:2]
+
+    @rule(runner=runners, fixed=st.sampled_from([0, 1e-6, 1e-2]), unit=st.sampled_from([0, 1e-9, 1e-6, 1e-3]))
+    def run_a_block(self, runner, fixed, unit):
+        runner %= self.count
+        start, stop = self.claim(runner)
+        assert (start < stop) == (self.unclaimed > 0)
+        if start < stop:
+            self.blocks.append((start, stop))
+            self.in_hand[runner] = stop - start
+            self.unclaimed -= stop - start
+            if self.sizers[runner] is None:
+                assert stop == start + 1
+            else:
+                self.sizers[runner].observe(stop - start, fixed + unit * (stop - start))
+
+    @rule(runner=runners)
+    def yield_to_another_job(self, runner):
+        runner %= self.count
+        assert self.claim(runner, leaving=True) == (0, 0)
+        if self.sizers[runner] is not None:
+            self.sizers[runner] = ranges.Sizer(self.sizers[runner].pace(), self.share)
+
+    @rule(runner=runners)
+    def nothing_is_claimed_after_a_stop(self, runner):
+        self.cells[ranges.STOP] = 1
+        assert self.claim(runner % self.count) == (0, 0)
+        self.cells[ranges.STOP] = 0
+
+    @invariant()
+    def blocks_and_what_is_left_tile_the_range(self):
+        left = [(start, end) for start, end in zip(self.cells[1::3], self.cells[2::3], strict=True) if start != end]
+        tiles = sorted(self.blocks + left)
+        assert (tiles[0][0], tiles[-1][1]) == (0, self.total)
+        assert all(start < end for start, end in tiles)
+        assert all(before[1] == after[0] for before, after in pairwise(tiles))
+
+    @invariant()
+    def progress_counts_what_has_ended(self):
+        assert ranges.units_done(self.cells) == self.total - self.unclaimed - sum(self.in_hand)
+
+
+TestClaims = Machine.TestCase
+TestClaims.settings = settings(stateful_step_count=80)
