@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import functools
+import concurrent.futures
 import math
 import threading
 import weakref
@@ -11,55 +11,35 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
 
 from .._backends.engine import Engine
-from .._backends.jobs import Part, Resident, Spec
+from .._backends.jobs import Resident, Spec
 from .._errors import PoolError
-from .._transport import heap
-from .._transport.parcel import SLOT_THRESHOLD, Mode
+from .._transport.parcel import Mode
 from .._worker.bodies import Bound
 from . import checks
 from .gang import Call, Gang
 from .options import CallOptions
+from .reservations import Reservation
 from .waiting import off_loop, see_out
 
 if TYPE_CHECKING:
-    from .arrayspec import ArraySpec
+    from .arrayspec import Declared
     from .pool import Pool
 
 R = TypeVar("R")
 _URGENT = 1 << 62  # A priority above any user's: loading must not wait out a backlog.
 
 
-class _Loaded:
-    """What a handle shares with those made by its `options`."""
+class _Footprint:
+    """What a registration takes up in the workers and the heap. A finalizer holds it, so it refers to no handle."""
 
-    def __init__(self, pool: Pool, resident: Resident) -> None:
-        self.pool, self.name = pool, f"{resident.__module__}.{resident.__qualname__}"
-        self.resident: Resident | None = resident  # Under self.lock. None once released.
-        self.calls = 0  # Under self.lock. Those in flight.
-        self.lock = threading.Lock()
-        self.inputs: list[ArraySpec] | None = None
-        self.outputs: list[ArraySpec] | None = None
-        self.traces = _Traces(resident.token)
-        weakref.finalize(self, self.traces.erase_later).atexit = False
-
-
-class _Traces:
-    """What a registration leaves in the workers and the heap."""
-
-    def __init__(self, token: int) -> None:
+    def __init__(self, token: int, engine: Engine) -> None:
         self.token = token
-        self.engine: Engine | None = None
-        self.reserved: list[tuple[int, int]] = []  # Bytes, and how many slots.
+        self.engine: Engine | None = engine  # None once erased.
+        self.reservation = Reservation()
 
-    def reserve(self, sizes: list[int], count: int) -> None:
-        for size in sizes:
-            self.reserved.append((size, count))
-            heap.local.reserve(size, count)
-
-    def erase(self) -> list[Any]:
-        while self.reserved:
-            size, count = self.reserved.pop()
-            heap.local.reserve(size, -count)
+    def erase(self) -> list[concurrent.futures.Future[None]]:
+        """Returns a future for each worker that can drop its state at once. A busy one does so after its job."""
+        self.reservation.end()
         engine, self.engine = self.engine, None
         return [] if engine is None else engine.forget(self.token, True)
 
@@ -68,68 +48,98 @@ class _Traces:
             self.engine.supervisor.defer(self.erase)
 
 
+class _Registration:
+    """What a handle shares with those made by its `options`."""
+
+    def __init__(self, pool: Pool, call: Call, resident: Resident, inputs: Any, outputs: Any) -> None:
+        self.pool, self.name = pool, call.name
+        self.inputs, self.outputs = _declare("inputs", inputs, call.name), _declare("outputs", outputs, call.name)
+        self.lock = threading.Lock()
+        self.resident: Resident | None = resident  # Under self.lock. None once released.
+        self.calls = 0  # Under self.lock. Those in flight.
+        self.footprint = _Footprint(resident.token, call.engine)
+        weakref.finalize(self, self.footprint.erase_later).atexit = False
+
+
+def _declare(side: str, specs: Any, function: str) -> Declared | None:
+    if specs is None:
+        return None
+    from .arrayspec import Declared  # It imports numpy.
+
+    return Declared(side, specs, function)
+
+
 class Handle(Generic[R]):
     """A function that `Pool.register` has put on the workers. ``async with`` releases it at the end."""
 
-    def __init__(self, loaded: _Loaded, options: CallOptions) -> None:
-        self._loaded, self._options = loaded, options
-        self._spec: Spec = loaded.pool._runtime.spec(options)
+    def __init__(self, registration: _Registration, options: CallOptions) -> None:
+        self._registration, self._options = registration, options
+        self._spec: Spec = registration.pool._runtime.spec(options)
+
+    def __repr__(self) -> str:
+        released = " released" if self._registration.resident is None else ""
+        return f"<aiopool.Handle {self._registration.name} backend={self._options['backend']!r}{released}>"
 
     async def __call__(self, /, *args: Any, **kwargs: Any) -> R:
         """Return ``fn([state,] *bound_args, *args, **kwargs)``. It fails and is cancelled like `Pool.schedule`.
 
         Raises:
             PoolError: the handle has been released.
+            TypeError: the number or the dtypes of the arrays do not match ``inputs`` or ``outputs``.
+            ValueError: their shapes do not.
         """
-        loaded, spec = self._loaded, self._spec
-        if loaded.inputs is not None:
-            from .arrayspec import check_arrays
-
-            check_arrays("inputs", loaded.inputs, (*args, *kwargs.values()))
-        with loaded.lock:
-            if (resident := loaded.resident) is None:
-                raise PoolError(f"The handle of {loaded.name} has been released. Register the function again.")
-            loaded.calls += 1
+        registration, spec = self._registration, self._spec
+        if registration.inputs is not None:
+            registration.inputs.check((*args, *kwargs.values()))
+        with registration.lock:
+            if (resident := registration.resident) is None:
+                raise PoolError(f"The handle of {registration.name} has been released. Register the function again.")
+            registration.calls += 1
         job = None
         try:
-            if spec.engine.host is not loaded.pool._runtime:  # The pool has been reopened, or we have forked.
-                spec = self._spec = loaded.pool._runtime.spec(self._options)
-                loaded.traces.engine = spec.engine
-                spec.engine.remember(resident)
+            if spec.engine.host is not registration.pool._current:
+                spec = self._follow_pool(resident)
             job = spec.engine.launch(resident, (args, kwargs) if kwargs else (args,), spec)
-            try:
-                result: R = await job
-            except asyncio.CancelledError as cancellation:
-                await see_out(job, cancellation)
+            result: R = await job
+        except asyncio.CancelledError as cancellation:
+            assert job is not None
+            await see_out(job, cancellation)
         finally:
-            del job, resident
-            with loaded.lock:
-                loaded.calls -= 1
-                last = loaded.resident is None and not loaded.calls
+            del job, resident  # An exception's traceback holds this frame, which must not keep the state alive.
+            with registration.lock:
+                registration.calls -= 1
+                last = registration.resident is None and not registration.calls
             if last:
-                loaded.traces.erase()
-        if loaded.outputs is not None:
-            from .arrayspec import check_arrays
-
-            values = result.values() if isinstance(result, dict) else result
-            check_arrays("outputs", loaded.outputs, values if isinstance(result, dict | tuple | list) else [result])  # type: ignore[arg-type]
+                registration.footprint.erase()
+        if registration.outputs is not None:
+            registration.outputs.check(result)
         return result
+
+    def _follow_pool(self, resident: Resident) -> Spec:
+        """Move to the workers that the pool has since it was reopened, or since this process was forked."""
+        spec = self._spec = self._registration.pool._runtime.spec(self._options)
+        self._registration.footprint.engine = spec.engine
+        spec.engine.remember(resident)
+        return spec
 
     def options(self, **options: Unpack[CallOptions]) -> Handle[R]:
         """Return a handle to the same loaded function, whose calls have these options too."""
-        if options.get("backend") not in (None, self._options["backend"]):
-            raise ValueError(
-                f"This handle is loaded on backend={self._options['backend']!r}. Register it again to move"
-            )
-        return Handle(self._loaded, {**self._options, **options, "backend": self._options["backend"]})
+        backend = self._options["backend"]
+        if options.get("backend") not in (None, backend):
+            raise ValueError(f"This handle is loaded on backend={backend!r}. Register the function again to move it.")
+        handle: Handle[R] = Handle(self._registration, {**self._options, **options, "backend": backend})
+        # It has to notice a reopened pool, even if it is the only handle that is ever called there.
+        if (resident := self._registration.resident) is not None and handle._spec.engine is not self._spec.engine:
+            self._follow_pool(resident)
+        return handle
 
     async def release(self) -> None:
         """Free the function's state, once the calls in flight have ended. It may be called more than once."""
-        loaded = self._loaded
-        with loaded.lock:
-            loaded.resident = None
-            idle = not loaded.calls
-        for forgotten in loaded.traces.erase() if idle else ():
+        registration = self._registration
+        with registration.lock:
+            registration.resident = None
+            idle = not registration.calls
+        for forgotten in registration.footprint.erase() if idle else ():
             await asyncio.wrap_future(forgotten)
 
     async def __aenter__(self) -> Self:
@@ -148,34 +158,27 @@ async def register(
     outputs: Any,
     options: CallOptions,
 ) -> Handle[Any]:
-    checks.function("fn", fn)
+    runtime = pool._runtime
+    options = {**options, "backend": runtime.spec(options).engine.kind}
     if setup is not None:
         checks.function("setup", setup)
         if options.get("kill_grace") is None:
-            options = {**options, "kill_grace": math.inf}
-    options = {**options, "backend": options.get("backend") or pool._runtime.config.backend}
-    pool._runtime.spec(options)
-    call = Call(pool._runtime, fn, (), {"backend": options["backend"], "priority": _URGENT}, many=False)
+            options["kill_grace"] = math.inf
+    call = Call(runtime, fn, (), {"backend": options["backend"], "priority": _URGENT}, many=False)
     resident = Resident(Bound(fn, args, setup), call.name, Mode.COPIED, registered=True)
-    loaded = _Loaded(pool, resident)
-    sizes = []
-    if inputs is not None or outputs is not None:
-        from .arrayspec import check_specs
-
-        loaded.inputs = None if inputs is None else check_specs("inputs", inputs)
-        loaded.outputs = None if outputs is None else check_specs("outputs", outputs)
-        resident.result_sizes = [spec.nbytes for spec in loaded.outputs or () if spec.nbytes >= SLOT_THRESHOLD]
-        sizes = resident.result_sizes + [spec.nbytes for spec in loaded.inputs or () if spec.nbytes >= SLOT_THRESHOLD]
-    loaded.traces.engine = call.engine
+    registration = _Registration(pool, call, resident, inputs, outputs)
+    sizes = [size for side in (registration.inputs, registration.outputs) if side for size in side.slot_sizes]
+    if registration.outputs is not None:
+        resident.result_sizes = registration.outputs.slot_sizes
     try:
         await _load(call, resident)
         if sizes and call.copies and call.engine.kind == "process":
-            await off_loop(loaded.traces.reserve, sizes, call.engine.size)
+            await off_loop(registration.footprint.reservation.make, runtime, sizes, call.engine.size)
     except BaseException:
-        loaded.traces.erase()
+        registration.resident = None
+        registration.footprint.erase()
         raise
-    call.engine.remember(resident)
-    return Handle(loaded, options)
+    return Handle(registration, options)
 
 
 async def _load(call: Call, resident: Resident) -> None:
@@ -185,14 +188,9 @@ async def _load(call: Call, resident: Resident) -> None:
         for worker in range(call.engine.size) if apart else [None]:
             if worker is not None:
                 gang.spec.hint, gang.spec.pinned = 1 << worker, True
-            ended: list[Part] = []
-            gang.add(resident, (None,), functools.partial(_note, gang, ended))
-            while not ended:
-                await gang.changed()
-            if ended[0].failure is not None:
-                raise ended[0].failure
-
-
-def _note(gang: Gang, ended: list[Part], part: Part) -> None:
-    ended.append(part)
-    gang.wake()
+            loading = gang.add(resident, (None,), lambda part: gang.wake())
+            await gang.changed()
+            if loading.failure is not None:
+                raise loading.failure
+            # From the first success on, so that a worker which is replaced while the others load has it too.
+            call.engine.remember(resident)

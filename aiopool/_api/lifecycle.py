@@ -25,6 +25,8 @@ _shared: dict[tuple[str, str], Any] = {}
 
 
 class Lifecycle:
+    """Holds a pool's settings, and one `Runtime` after another as it is closed and reopened."""
+
     def __init__(
         self,
         threads: int | None = None,
@@ -44,15 +46,16 @@ class Lifecycle:
             **options: See `PoolOptions`.
         """
         self._config = make_config(threads, processes, backend, name, options)
-        self._current: Runtime | None = None
-        self._users = 0  # Open `async with` blocks.
-        self._partitions: dict[Backend | None, list[tuple[int, int]]] = {}
+        self._current: Runtime | None = None  # Set under _lock.
+        self._users = 0  # Under _lock. Open `async with` blocks.
+        self._partitions: dict[Backend, list[tuple[int, int]]] = {}  # Kept for the next runtime.
         self._shared_as: tuple[str, str] | None = None
         self._identity = os.urandom(12)
         _pools[self._identity] = self
         self._fix_sizes()
 
     def _fix_sizes(self) -> None:
+        """Read the environment now, so that a bad variable is an error where the pool is made."""
         self._sizes  # noqa: B018
 
     @functools.cached_property
@@ -104,13 +107,14 @@ class Lifecycle:
         if runtime.nested():
             return
         if runtime.closing:
+            if self._shared_as is not None:
+                with _lock:
+                    _shared.setdefault(self._shared_as, self)
             await asyncio.wrap_future(runtime.closed)
             with _lock:
                 if self._runtime is runtime:
                     self._start_afresh()
                     self._runtime.timelines = runtime.timelines
-                    if self._shared_as is not None:
-                        _shared.setdefault(self._shared_as, self)
             runtime = self._runtime
         config = self._config
         if config.backend == "executor":
@@ -133,18 +137,14 @@ class Lifecycle:
         runtime = self._runtime
         if runtime.nested() and runtime.supervisor.thread is not None:
             raise RuntimeError("A job cannot close its own pool: it would wait for itself.")
+        await _see_closed(self._begin_closing(), timeout, cancel)
+
+    def _begin_closing(self) -> Runtime:
         with _lock:
             if self._shared_as is not None and _shared.get(self._shared_as) is self:
                 del _shared[self._shared_as]
-        runtime.close(cancel)
-        closed = asyncio.wrap_future(runtime.closed)
-        try:
-            await asyncio.wait([closed], timeout=timeout)
-        finally:
-            if not closed.done():
-                runtime.close(cancel=True)
-        await closed
-        runtime.join()
+            self._runtime.close()
+            return self._runtime
 
     async def __aenter__(self) -> Self:
         with _lock:
@@ -164,8 +164,10 @@ class Lifecycle:
             self._users -= 1
             if self._users or self._runtime.nested():
                 return
-            self._runtime.close()  # Under the lock, so that whoever enters next sees it and reopens.
-        await self.aclose(cancel=cancel)
+            # Choose the runtime under the lock. Otherwise: 1. we are the last to leave; 2. another thread enters and
+            # reopens the pool; 3. we close it under that thread.
+            runtime = self._begin_closing()
+        await _see_closed(runtime, None, cancel)
 
     @classmethod
     def shared(cls, name: str, container: str = "", **options: Any) -> Self:
@@ -176,29 +178,35 @@ class Lifecycle:
         Raises:
             ValueError: an option differs from the one that the pool was made with.
         """
-        if not isinstance(container, str):
-            raise TypeError(f"container must be a str, not {container!r}")
+        for keyword, value in ("name", name), ("container", container):
+            if not isinstance(value, str):
+                raise TypeError(f"{keyword} must be a str, not {value!r}")
         with _lock:
             pool: Self | None = _shared.get((container, name))
             if pool is None:
                 pool = _shared[container, name] = cls(name=name, **options)
                 pool._shared_as = container, name
                 return pool
-        config = pool._config
-        existing = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
-        asked = cls(**{**existing, **({"cpus": None} if "numa_node" in options else {}), **options})
-        for keyword in options:
-            if (theirs := pool._setting(keyword)) != (ours := asked._setting(keyword)):
-                raise ValueError(
-                    f"The shared pool {name!r} exists with {keyword}={theirs!r}, which conflicts with {ours!r}"
-                )
+        pool._refuse_conflicts(options)
         return pool
+
+    def _refuse_conflicts(self, options: dict[str, Any]) -> None:
+        """Compare options by what they come to, so that ``cpus=[0]`` agrees with ``cpus=range(1)``."""
+        unchanged = {field.name: getattr(self._config, field.name) for field in dataclasses.fields(self._config)}
+        if "numa_node" in options:
+            del unchanged["cpus"]
+        asked = Lifecycle(**unchanged | options)
+        for keyword in options:
+            setting = "cpus" if keyword == "numa_node" else keyword
+            if (existing := self._setting(setting)) != asked._setting(setting):
+                raise ValueError(
+                    f"The shared pool {self.name!r} exists with {setting}={existing!r}, which conflicts with "
+                    f"{keyword}={options[keyword]!r}. Leave the option out, or use another name or container."
+                )
 
     def _setting(self, keyword: str) -> object:
         sizes = {"threads": self._sizes["thread"][0], "processes": self._sizes["process"][0]}
-        return (
-            sizes[keyword] if keyword in sizes else getattr(self._config, "cpus" if keyword == "numa_node" else keyword)
-        )
+        return sizes[keyword] if keyword in sizes else getattr(self._config, keyword)
 
     # Workers
 
@@ -207,7 +215,13 @@ class Lifecycle:
         return self._runtime.size(backend)
 
     def set_steal_partitions(self, pairs: Iterable[tuple[int, int]], backend: Backend | None = None) -> None:
-        """Give each worker the ``(start, limit)`` range of workers from which it steals first."""
+        """Give each worker the ``(start, limit)`` range of workers from which it steals first.
+
+        A partition is no wall. They stay as loops come and go, and when the pool is reopened.
+
+        Raises:
+            ValueError: a range is empty or outside the pool, or there is not one for each worker. Nothing changes.
+        """
         engine = self._runtime.engine(backend)
         if not isinstance(pairs, Iterable):
             raise TypeError(f"pairs must be a list of (start, limit) partitions, not {pairs!r}")
@@ -218,11 +232,19 @@ class Lifecycle:
         engine.rearrange(lambda scheduler: scheduler.set_partitions(checked))
 
     def bind_loop(self, start: int, limit: int, strict: bool = False, backend: Backend | None = None) -> None:
-        """Make workers ``start`` to ``limit - 1`` the running loop's home. With ``strict``, its work stays there."""
+        """Make workers ``start`` to ``limit - 1`` the running loop's home. With ``strict``, its work stays there.
+
+        It lasts until the loop is bound again, or until the loop or the pool closes.
+
+        Raises:
+            ValueError: the range is empty or outside the pool. Nothing changes.
+            RuntimeError: no loop is running.
+        """
         runtime = self._runtime
         engine = runtime.engine(backend)
         start, limit = checks.worker_range("bind_loop's range", (start, limit), engine.size)
-        loop = asyncio.get_running_loop()
+        if (loop := asyncio._get_running_loop()) is None:
+            raise RuntimeError("bind_loop needs a running event loop. Call it from a coroutine on the loop to bind.")
         if not runtime.nested():
             runtime.open()
             port = engine.port(loop)
@@ -239,6 +261,19 @@ class Lifecycle:
         from .trace import trace
 
         return trace(lambda: self._runtime, path)
+
+
+async def _see_closed(runtime: Runtime, timeout: float | None, cancel: bool) -> None:
+    if cancel:
+        runtime.close(cancel=True)
+    closed = asyncio.wrap_future(runtime.closed)
+    try:
+        await asyncio.wait([closed], timeout=timeout)
+    finally:
+        if not closed.done():
+            runtime.close(cancel=True)
+    await closed
+    runtime.join()
 
 
 def _stand_in(identity: bytes, threads: int, processes: int, backend: Backend, name: str) -> Lifecycle:
