@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import itertools
+import sys
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from time import perf_counter
@@ -21,6 +22,11 @@ _CHUNK_BYTES = 2 << 20  # What a chunk may carry there and back.
 _WIDEST_SPREAD = 64  # Items that are queued one by one in place of a chunk.
 _SINGLES_FIRST = 32  # Items of a lazy stream that go one by one, as its consumer may want only a few.
 _LEAD = 32  # Finished chunks for each worker that may wait behind a slow one.
+
+
+def _bulk(value: object) -> int:
+    """Return the bytes that a string, buffer or array owns. Other types may take long to say, or raise."""
+    return sys.getsizeof(value) if type(value).__module__ in ("builtins", "numpy") else 0
 
 
 class Stream:
@@ -227,7 +233,7 @@ class Stream:
             if len(results) < len(items):
                 self._backlog.append((start + len(results), items[len(results) :]))
             if failure is None:
-                self._resize(len(results), seconds, full)
+                self._resize(len(results), seconds, full, _bulk(items[0]) + _bulk(results[0]))
             self._accept(start, results, failed)
         if journal is not None:
             self._journals.append(journal)
@@ -248,14 +254,15 @@ class Stream:
         if error is not None:
             self._fail_at(start + len(results) if self._ordered else self.done, error)
 
-    def _resize(self, count: int, seconds: float, full: bool) -> None:
+    def _resize(self, count: int, seconds: float, full: bool, item_bytes: int) -> None:
         gang = self.gang
         self._item_time = (self._item_time + seconds / count) / 2 if self._item_time else seconds / count
         self._fitting = count if full else min(self._fitting * 1.05, LARGEST_CHUNK)
         size = min(self._chunk_time / max(self._item_time, self._pull_time, 1e-9), self._fitting)
+        size = min(size, _CHUNK_BYTES / (item_bytes or 1))  # Threads report no weight.
         if gang.weight:
             size = min(size, _CHUNK_BYTES * count / gang.weight)
             gang.weight = gang.weight * 7 // 8  # Light chunks do not report theirs, so a heavy one has to fade.
         # Growing with the count keeps the read-ahead in proportion to what the consumer has wanted so far.
-        warmed = self.done - _SINGLES_FIRST if self._lazy else 4 * self.done
+        warmed = self._handed - _SINGLES_FIRST if self._lazy else 4 * self.done
         self._size = max(1, int(min(size, warmed // 4 + 1)))

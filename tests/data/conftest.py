@@ -2,8 +2,16 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
+import uvloop
 
 import aiopool
+
+
+def pytest_asyncio_loop_factories(config, item):
+    """These files are about what workers compute, so one kind of loop will do. The others run on both."""
+    if item.path.name in ("test_map_blocks.py", "test_map_faults.py", "test_reduce.py"):
+        return {"uvloop": uvloop.new_event_loop}
+    return None
 
 
 @pytest.fixture(scope="package")
@@ -14,11 +22,6 @@ def process_executor():
     with ProcessPoolExecutor(2, context, barrier.wait) as executor:
         list(executor.map(abs, range(2)))
         yield executor
-
-
-@pytest.fixture(scope="package", autouse=True)
-def _executor_first(process_executor):
-    pass
 
 
 @pytest.fixture(params=["thread", "process", "thread executor", "process executor"])

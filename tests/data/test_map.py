@@ -113,6 +113,16 @@ async def test_endless_input_is_read_only_a_little_ahead(pool, prefetch, most_ah
         assert read - consumed <= most_ahead
 
 
+@pytest.mark.parametrize("large", ["items", "results"])
+async def test_few_large_values_are_under_way_at_once(pool, large):
+    read, blob = itertools.count(), bytes(1_000_000)
+    source = (blob if large == "items" else 0 for _ in read)
+    async with pool.map(len if large == "items" else lambda _: bytes(1_000_000), source, ordered=False) as results:
+        for _ in range(250):
+            await anext(results)
+    assert next(read) < 250 + 100
+
+
 async def test_a_slow_item_does_not_make_the_rest_pile_up(make_pool, gate):
     pool = await make_pool("thread")
     source = itertools.count()
