@@ -215,10 +215,11 @@ def _cgroups(controller: str, root: str = "") -> Iterator[str]:
     for line in _read(f"{root}/proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            mount = f"{root}/sys/fs/cgroup/{controller if controllers else ''}"
+            names = {controllers, controller} if controllers else {""}  # Such as "cpu,cpuacct", and a link "cpu".
             parts = path.strip("/").split("/")
             # A container often sees its own group at the mount point, under the host's longer path.
-            yield from (os.path.join(mount, *parts[:depth]) for depth in range(len(parts) + 1))
+            for name in names:
+                yield from (os.path.join(f"{root}/sys/fs/cgroup", name, *parts[:n]) for n in range(len(parts) + 1))
 
 
 def cpu_quota(root: str = "") -> float:

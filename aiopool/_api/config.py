@@ -133,6 +133,8 @@ def make_config(threads: Any, processes: Any, backend: Any, name: Any, options: 
         raise TypeError(f"executor must be a concurrent.futures.Executor, not {executor!r}")
     if backend == "executor" and executor is None:
         raise ValueError('backend="executor" needs an executor= to run on')
+    if (low_latency := options.get("low_latency")) not in (None, True, False):
+        raise TypeError(f"low_latency must be True, False or None, not {low_latency!r}")
     kill_grace = checks.optional_amount("kill_grace", options.get("kill_grace"))
     stack_size = checks.optional_integer("stack_size", options.get("stack_size") or None, _SMALLEST_STACK)
     intra_op = options.get("max_intra_op_parallelism", 1)
@@ -147,7 +149,7 @@ def make_config(threads: Any, processes: Any, backend: Any, name: Any, options: 
         kill_grace=_DEFAULT_KILL_GRACE if kill_grace is None else kill_grace,
         max_jobs_per_worker=checks.optional_integer("max_jobs_per_worker", options.get("max_jobs_per_worker"), 1),
         max_worker_memory=checks.optional_integer("max_worker_memory", options.get("max_worker_memory"), 1),
-        low_latency=options.get("low_latency"),
+        low_latency=None if low_latency is None else bool(low_latency),
         stack_size=stack_size and -(-stack_size // 65536) * 65536,  # Some systems want whole pages.
         cpus=_pinned(options.get("cpus"), options.get("numa_node")),
         nice=checks.optional_integer("nice", options.get("nice"), -20, 19),

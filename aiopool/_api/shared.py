@@ -10,7 +10,6 @@ from typing import Any, Literal, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from .. import _os
 from .._transport import heap
 from .._transport.arrays import Array, shared_lease
 from .._transport.parcel import LOOP_BUDGET
@@ -25,7 +24,7 @@ def _new(shape: Any, dtype: Any, order: Any, zeroed: bool = False, filling: bool
     if sample.dtype.hasobject:
         raise TypeError(f"dtype {sample.dtype} holds Python objects, which cannot live in shared memory")
     lengths += sample.shape[1:]
-    if not _os.POSIX:  # There are only threads, which share everything.
+    if not heap.sharing:
         return np.zeros(lengths, sample.dtype, order)
     nbytes = math.prod(lengths) * sample.itemsize
     lease = (

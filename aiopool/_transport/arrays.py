@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,15 @@ from .segments import Lease
 
 Array = NDArray[Any]
 
+_WRITEABLE = 0x400  # NPY_ARRAY_WRITEABLE. Asking by name warns on the results of np.broadcast_arrays.
+_HOOKS = "__reduce__", "__reduce_ex__", "__setstate__"
+_pointer_at = ctypes.c_size_t.from_address
+
+
+def _address(array: Array) -> int:
+    """Return ``array.ctypes.data`` in a tenth of the time. In numpy's ABI, it is the first field of an array."""
+    return _pointer_at(id(array) + object.__basicsize__).value
+
 
 def shared_lease(array: Array) -> Lease | None:
     """Return the lease that a view of a shared array lies in."""
@@ -22,22 +32,22 @@ def shared_lease(array: Array) -> Lease | None:
     if owner is None:
         return None
     # as_strided, memoryviews and other libraries break the chain of bases, but not the address.
-    lease: Any = owner if isinstance(owner, Lease) else segments.at_address(array.ctypes.data)
+    lease: Any = owner if isinstance(owner, Lease) else segments.at_address(_address(array))
     return lease if lease is not None and lease.shared else None
 
 
 def reduce_array(array: Array, parcel: Parcel) -> Any:
     if type(array) is not np.ndarray:
-        return _reduce_subclass(array)
+        return _reduce_subclass(array, parcel)
     dtype = array.dtype
     if dtype.hasobject:
-        return (_frozen_objects, array.__reduce__()) if parcel.mode is Mode.FROZEN else NotImplemented
+        return _reduce_its_own_way(array, parcel)
     kind = dtype.char if dtype.isbuiltin == 1 else dtype  # A character pickles ten times faster.
     if array.base is not None and (lease := shared_lease(array)) is not None:
-        writeable = array.flags.writeable
+        writeable = bool(array.flags.num & _WRITEABLE)
         if not parcel.remote:
             parcel.writable |= writeable
-            offset = array.ctypes.data - lease.address if array.size else 0
+            offset = _address(array) - lease.address if array.size else 0
             return _view, (parcel.refer(lease), offset, array.shape, array.strides, kind, writeable)
         if writeable and not parcel.reply:
             raise TypeError(
@@ -55,20 +65,38 @@ def reduce_array(array: Array, parcel: Parcel) -> Any:
     return _copy, (lease.key, array.shape, kind, order, parcel.mode.value)
 
 
-def _reduce_subclass(array: Array) -> Any:
+def _reduce_its_own_way(array: Array, parcel: Parcel) -> Any:
+    parcel.spend(array.nbytes)
+    return (_freeze, (_Verbatim(array),)) if parcel.mode is Mode.FROZEN else NotImplemented
+
+
+class _Verbatim:
+    """Is unpickled as the array, by the array's own methods."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __reduce__(self) -> Any:
+        return self._array.__reduce_ex__(4)
+
+
+def _reduce_subclass(array: Array, parcel: Parcel) -> Any:
     cls = type(array)
     plain = np.ndarray.view(array, np.ndarray)
-    if isinstance(array, np.ma.MaskedArray):
-        if array is np.ma.masked:
-            return NotImplemented
+    if array is np.ma.masked:
+        return NotImplemented
+    if isinstance(array, np.ma.MaskedArray) and (
+        shared_lease(plain) is not None
+        or all(getattr(cls, name) is getattr(np.ma.MaskedArray, name) for name in _HOOKS)
+    ):
         parts: Any = array
         return _masked, (cls, parts.data, np.ma.getmask(array), parts._fill_value, parts.hardmask)
-    if cls.__reduce__ is np.ndarray.__reduce__ and cls.__reduce_ex__ is np.ndarray.__reduce_ex__:
+    if all(getattr(cls, name) is getattr(np.ndarray, name) for name in _HOOKS):
         # A memmap's attributes describe a mapping that the copy does not have.
         return _subclass, (cls, plain, {} if isinstance(array, np.memmap) else getattr(array, "__dict__", {}))
     if shared_lease(plain) is not None:  # Its own way of pickling would make a silent copy.
         return _subclass, (cls, plain, getattr(array, "__dict__", {}))
-    return NotImplemented
+    return _reduce_its_own_way(array, parcel)
 
 
 def _view(key: int, offset: int, shape: Any, strides: Any, dtype: Any, writeable: bool) -> Array:
@@ -79,7 +107,7 @@ def _view(key: int, offset: int, shape: Any, strides: Any, dtype: Any, writeable
 
 
 def _inline(data: bytes | bytearray, shape: Any, dtype: Any, order: Any) -> Array:
-    return np.ndarray(shape, dtype, data, order=order)
+    return np.ndarray(shape, dtype, data, 0, None, order)
 
 
 def _copy(key: int, shape: Any, dtype: Any, order: Any, mode: int) -> Array:
@@ -93,9 +121,7 @@ def _copy(key: int, shape: Any, dtype: Any, order: Any, mode: int) -> Array:
     return array
 
 
-def _frozen_objects(make: Any, arguments: Any, state: Any) -> Array:
-    array: Array = make(*arguments)
-    array.__setstate__(state)
+def _freeze(array: Array) -> Array:
     array.flags.writeable = False
     return array
 

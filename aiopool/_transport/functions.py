@@ -6,6 +6,7 @@ import builtins
 import dis
 import functools
 import marshal
+import pickle
 import sys
 from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -17,6 +18,9 @@ from .parcel import Parcel
 _CACHE_SIZE = 4096
 _SCOPE_KEYS = ("__name__", "__package__", "__file__")
 _SEES_ALL_GLOBALS = frozenset({"globals", "eval", "exec"})
+_LOADS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
+_LEAVES = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes)))  # They refer to no function.
+_INLINE = "="  # Starts an address that holds the whole function.
 
 
 class Code(NamedTuple):
@@ -26,6 +30,8 @@ class Code(NamedTuple):
     reads: tuple[str, ...]  # Global names.
     writes: frozenset[str]
     attributes: frozenset[str]  # Every name that it mentions, attributes included.
+    imports: frozenset[str]  # The modules of its own import statements, with a dot for each relative level.
+    foreign: bool  # It needs more of its globals than the builtins.
 
 
 _codes: dict[int, tuple[CodeType, Code]] = {}  # By id, as hashing a code object is slow.
@@ -42,13 +48,22 @@ def examine(code: CodeType) -> Code:
     entry = _codes.get(id(code))
     if entry is None:
         steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
-        reads = dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+        reads = dict.fromkeys(step.argval for step in steps if step.opname in _LOADS)
         writes = frozenset(step.argval for step in steps if step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"))
         attributes = frozenset(name for inner in _nested(code) for name in inner.co_names)
+        imports = frozenset(_imports(steps))
+        foreign = bool(writes or reads.keys() - vars(builtins).keys() or reads.keys() & _SEES_ALL_GLOBALS)
         if len(_codes) >= _CACHE_SIZE:
             _codes.clear()
-        entry = _codes[id(code)] = code, Code(marshal.dumps(code), tuple(reads), writes, attributes)
+        entry = _codes[id(code)] = code, Code(marshal.dumps(code), tuple(reads), writes, attributes, imports, foreign)
     return entry[1]
+
+
+def _imports(steps: list[dis.Instruction]) -> Iterator[str]:
+    steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
+    for level, step in zip(steps, steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            yield "." * level.argval + step.argval
 
 
 # By name
@@ -71,13 +86,24 @@ def address_of(fn: FunctionType) -> str | None:
     return address
 
 
+def address_for_job(fn: FunctionType) -> str | None:
+    """Like `address_of`, but a function that carries no values gets an address too, which holds its code."""
+    if (address := address_of(fn)) is not None or fn.__closure__ or _extras(fn):
+        return address
+    form = _form(fn)
+    return form.address if form.module or not _names_globals(fn, form.code) else None
+
+
 def forget_addresses() -> None:
     _addresses.clear()
+    _forms.clear()
     modules.forget_verdicts()
 
 
 @functools.lru_cache(_CACHE_SIZE)
 def at_address(address: str) -> Any:
+    if address.startswith(_INLINE):
+        return _make(address[1:].encode("latin-1"))
     module, _, qualname = address.partition(":")
     found = modules.attribute(modules.load(module), qualname)
     if found is None:
@@ -94,31 +120,69 @@ def uses_own_module(fn: FunctionType) -> bool:
     return modules.importable(name) and vars(sys.modules[name]) is fn.__globals__  # type: ignore[index]
 
 
+class _Form(NamedTuple):
+    """What the closures of one ``def`` or ``lambda`` have in common."""
+
+    key: tuple[Any, ...]
+    code: Code
+    module: str | None  # The module whose globals it uses in a worker, if those are not copied.
+    data: bytes
+    address: str
+
+
+_forms: dict[int, _Form] = {}  # By the id of the code, which the key keeps alive.
+
+
+def _form(fn: FunctionType) -> _Form:
+    key = fn.__code__, id(fn.__globals__), fn.__name__, fn.__qualname__, fn.__module__, fn.__doc__
+    form = _forms.get(id(key[0]))
+    if form is None or form.key != key:
+        code, scope = examine(fn.__code__), fn.__globals__
+        module = scope["__name__"] if _names_globals(fn, code) and uses_own_module(fn) else None
+        blank = {name: scope.get(name) for name in _SCOPE_KEYS}
+        data = pickle.dumps((code.data, module, blank, key[2:], _annotations(fn)))
+        if len(_forms) >= _CACHE_SIZE:
+            _forms.clear()
+        form = _forms[id(key[0])] = _Form(key, code, module, data, _INLINE + data.decode("latin-1"))
+    return form
+
+
+def _names_globals(fn: FunctionType, code: Code) -> bool:
+    return code.foreign or not fn.__globals__.keys().isdisjoint(code.reads)
+
+
+def _extras(fn: FunctionType) -> tuple[Any, ...] | None:
+    if fn.__defaults__ or fn.__kwdefaults__ or fn.__dict__:
+        return fn.__defaults__, fn.__kwdefaults__, fn.__dict__
+    return None
+
+
 def reduce_function(fn: FunctionType, parcel: Parcel) -> Any:
     if (address := address_of(fn)) is not None:
         # Pickle must write our own rebuilding functions by itself, or it would never get started.
         return NotImplemented if address.startswith("aiopool._transport") else (at_address, (address,))
-    code, scope = examine(fn.__code__), fn.__globals__
-    values: dict[str, Any] = {}
-    target: str | dict[str, Any]
-    if (code.writes or any(name in scope or _is_not_builtin(name) for name in code.reads)) and uses_own_module(fn):
-        target = scope["__name__"]
-    else:
-        # Pickle's memo makes the functions of one scope share this dict, and closures share the lists below.
-        target = parcel.memo.get(id(scope)) or {key: scope.get(key) for key in _SCOPE_KEYS}
-        parcel.memo[id(scope)] = target
-        values = {name: scope[name] for name in code.reads if name in scope}
-    cells = [parcel.memo.setdefault(id(cell), []) for cell in fn.__closure__ or ()]
-    contents = cell_values(fn)
-    submodules = [
-        name
-        for value in (*values.values(), *contents.values())
-        if type(value) is ModuleType
-        for name in _submodules(value.__name__, code.attributes)
-    ]
-    labels = fn.__name__, fn.__qualname__, fn.__module__, fn.__doc__
-    state = values, contents, submodules, fn.__defaults__, fn.__kwdefaults__, fn.__dict__, _annotations(fn)
-    return _make, (code.data, target, cells, labels), state, None, None, _fill
+    form, memo, extras = _form(fn), parcel.memo, _extras(fn)
+    scope = cells = values = contents = None
+    carried: list[Any] = []
+    # Pickle's memo makes the functions of one scope share this dict, and closures share the lists below.
+    if form.module is None and _names_globals(fn, form.code):
+        names = fn.__globals__
+        scope = memo.setdefault(id(names), {})
+        values = {name: names[name] for name in form.code.reads if name in names}
+        carried += values.values()
+    if fn.__closure__:
+        cells = [memo.setdefault(id(cell), []) for cell in fn.__closure__]
+        contents = cell_values(fn)
+        carried += contents.values()
+    kinds = set(map(id, map(type, carried)))  # A metaclass can make a class unhashable.
+    submodules = None
+    if id(ModuleType) in kinds:
+        packages = [value.__name__ for value in carried if type(value) is ModuleType]
+        submodules = [name for package in packages for name in _submodules(package, form.code.attributes)]
+    state = values, contents, submodules, extras
+    if extras is None and kinds <= _LEAVES:
+        return _make, (form.data, scope, cells, state)
+    return _make, (form.data, scope, cells), state, None, None, _fill  # In two steps, as it may refer to itself.
 
 
 def cell_values(fn: FunctionType) -> dict[int, Any]:
@@ -130,10 +194,6 @@ def cell_values(fn: FunctionType) -> dict[int, Any]:
         except ValueError:  # Not assigned yet.
             pass
     return values
-
-
-def _is_not_builtin(name: str) -> bool:
-    return name in _SEES_ALL_GLOBALS or name not in vars(builtins)
 
 
 def _annotations(fn: FunctionType) -> dict[str, Any]:
@@ -158,40 +218,71 @@ def _submodules(package: str, attributes: frozenset[str]) -> Iterator[str]:
 
 # Set in a worker whose initializer has globals to keep. It sees each function that arrives with copied globals.
 on_copy: Callable[[FunctionType], None] | None = None
-_load_code: Callable[[bytes], CodeType] = functools.lru_cache(_CACHE_SIZE)(marshal.loads)
 
 
-def _make(code: bytes, scope: str | dict[str, Any], cells: list[list[CellType]], labels: Any) -> FunctionType:
-    if isinstance(scope, str):
-        scope = vars(modules.load(scope))
-    else:
-        scope["__builtins__"] = builtins
-    for holder in cells:
-        if not holder:
-            holder.append(CellType())
-    fn = FunctionType(_load_code(code), scope, None, None, tuple([holder[0] for holder in cells]))
+@functools.lru_cache(_CACHE_SIZE)
+def _read_form(data: bytes) -> tuple[Any, ...]:
+    code, *rest = pickle.loads(data)
+    return marshal.loads(code), *rest
+
+
+def _make(
+    form: bytes, scope: dict[str, Any] | None = None, cells: list[list[CellType]] | None = None, state: Any = None
+) -> FunctionType:
+    code, module, blank, labels, annotations = _read_form(form)
+    if module is not None:
+        scope = vars(modules.load(module))
+    elif not scope:
+        scope = {} if scope is None else scope
+        scope.update(blank, __builtins__=builtins)
+    closure = None
+    if cells:
+        for holder in cells:
+            if not holder:
+                holder.append(CellType())
+        closure = tuple([holder[0] for holder in cells])
+    fn = FunctionType(code, scope, None, None, closure)
     fn.__name__, fn.__qualname__, fn.__module__, fn.__doc__ = labels
+    if annotations:
+        fn.__annotations__ = dict(annotations)
+    if state is not None:
+        _fill(fn, state)
     return fn
 
 
 def _fill(fn: FunctionType, state: Any) -> None:
-    values, contents, submodules, fn.__defaults__, fn.__kwdefaults__, fn.__dict__, fn.__annotations__ = state
-    scope = fn.__globals__
-    scope.update(values)
-    for position, value in contents.items():
-        fn.__closure__[position].cell_contents = value  # type: ignore[index]
-    for name in submodules:
+    values, contents, submodules, extras = state
+    if extras:
+        fn.__defaults__, fn.__kwdefaults__, fn.__dict__ = extras
+    if contents:
+        for position, value in contents.items():
+            fn.__closure__[position].cell_contents = value  # type: ignore[index]
+    for name in submodules or ():
         modules.load(name)
-    if on_copy is not None and not uses_own_module(fn):
-        on_copy(fn)
+    if values is not None:
+        fn.__globals__.update(values)
+        if on_copy is not None:
+            on_copy(fn)
 
 
 def reduce_cached(wrapper: Any, parcel: Parcel) -> Any:
     """Send an ``lru_cache`` function that cannot be imported as a new, empty cache."""
-    if modules.importable(wrapper.__module__) and "<" not in wrapper.__qualname__:
-        return NotImplemented
-    return _make_cached, (wrapper.__wrapped__, wrapper.cache_parameters())
+    fn = wrapper.__wrapped__
+    if not hasattr(wrapper, "__qualname__") or not modules.has_name(wrapper):
+        return _make_cached, (fn, wrapper.cache_parameters())
+    if type(fn) is FunctionType and address_of(fn) is not None:  # It goes along to be checked for twins.
+        return _import_cached, (f"{wrapper.__module__}:{wrapper.__qualname__}", fn)
+    return NotImplemented
+
+
+def _import_cached(address: str, fn: FunctionType) -> Any:
+    return at_address(address)
 
 
 def _make_cached(fn: FunctionType, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(fn)
+
+
+def reduce_cached_property(attribute: functools.cached_property[Any], parcel: Parcel) -> Any:
+    """Before Python 3.12 it holds a lock, which cannot be pickled."""
+    return type(attribute), (attribute.func,), {"attrname": attribute.attrname}

@@ -168,6 +168,8 @@ class Heap:
 
 local = Heap()
 allocator: Allocator = local  # A worker process replaces this with one that asks its owner.
+# Whether `empty` and its kin give shared memory. A template has none: its workers could not tell it from the pool's.
+sharing = _os.POSIX
 
 
 def allocate(nbytes: int, *, shared: bool = False, zeroed: bool = False) -> tuple[Lease, bool]:
@@ -249,7 +251,8 @@ def _after_fork_in_parent() -> None:
 
 
 def _after_fork_in_child() -> None:
-    global local, allocator, _on_duty, _unpinning
+    global local, allocator, sharing, _on_duty, _unpinning
+    sharing = True
     for arena in segments.arenas.values():
         arena.on_free = lambda key: None
     for fd in _pins:

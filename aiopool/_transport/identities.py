@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import io
 import itertools
 import os
+import pickle
 import sys
 import weakref
 from contextvars import Context, ContextVar
 from typing import Any
 
-import cloudpickle
-
-from . import modules
+from . import blueprints, modules
 from .parcel import Parcel
 
 _Token = tuple[bytes, int]  # The process that first sent the object, and a serial number.
@@ -21,8 +19,8 @@ _me = os.urandom(8)
 _serial = itertools.count()
 _tokens: weakref.WeakKeyDictionary[type, _Token] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[_Token, type] = weakref.WeakValueDictionary()
-_unfilled: weakref.WeakSet[type] = weakref.WeakSet()
-_take_apart = cloudpickle.Pickler(io.BytesIO()).reducer_override
+# The classes that were rebuilt here, each with the fixed part that it last got (None at first) and the names in it.
+_copies: weakref.WeakKeyDictionary[type, tuple[bytes | None, set[str]]] = weakref.WeakKeyDictionary()
 
 
 def _become_another_process() -> None:
@@ -35,40 +33,69 @@ if hasattr(os, "register_at_fork"):
 
 
 def reduce_class(cls: type, parcel: Parcel) -> Any:
-    if modules.importable(cls.__module__) and modules.attribute(sys.modules[cls.__module__], cls.__qualname__) is cls:
+    if modules.has_name(cls):
         return NotImplemented
     token = _tokens.get(cls)
     if token is not None and parcel.reply and token[0] != _me:
-        return _known_class, (token,)
-    reduced = _take_apart(cls)
+        return _known_class, (token, cls.__qualname__)
+    if not parcel.reply and (plan := blueprints.blueprint(cls, _refer)) is not None:
+        live = {name: vars(cls)[name] for name in plan.live}
+        contents = plan.fixed, plan.needs, live, False
+        return _adopt_class, (token or _token(cls), plan.skeleton, plan.bases), contents, None, None, _fill_class
+    reduced = blueprints.take_apart(cls)
     if reduced is NotImplemented or len(reduced) == 2:
         return reduced
     make, arguments, state, _, _, fill = reduced
-    if token is None:
-        token = _tokens.setdefault(cls, (_me, next(_serial)))
-        _classes[token] = cls
-    return _adopt_class, (token, make, arguments), (fill, state, parcel.reply), None, None, _fill_class
+    return (
+        _adopt_class,
+        (_token(cls), (make, arguments)),
+        ((fill, state, ()), (), {}, parcel.reply),
+        None,
+        None,
+        _fill_class,
+    )
 
 
-def _known_class(token: _Token) -> type:
-    return _classes[token]
+def _token(cls: type) -> _Token:
+    token = _tokens.setdefault(cls, (_me, next(_serial)))
+    _classes[token] = cls
+    return token
 
 
-def _adopt_class(token: _Token, make: Any, arguments: Any) -> type:
+def _refer(cls: type) -> Any:
+    return _known_class, (_token(cls), cls.__qualname__)
+
+
+def _known_class(token: _Token, name: str) -> type:
+    if (cls := _classes.get(token)) is None:
+        raise LookupError(f"the class {name} that an earlier call sent to the worker no longer exists here")
+    return cls
+
+
+def _adopt_class(token: _Token, skeleton: Any, bases: object = None) -> type:
     cls = _classes.get(token)
     if cls is None:
+        make, arguments = pickle.loads(skeleton) if type(skeleton) is bytes else skeleton
         cls = _classes[token] = make(*arguments)
         _tokens[cls] = token
-        _unfilled.add(cls)
+        _copies[cls] = None, set()
     return cls
 
 
 def _fill_class(cls: type, contents: Any) -> None:
     """Give a class its attributes. A call refreshes the worker's copy; a result never changes the caller's."""
-    fill, state, reply = contents
-    if cls in _unfilled or not (reply or _tokens[cls][0] == _me):
-        _unfilled.discard(cls)
+    fixed, _, live, reply = contents
+    if (entry := _copies.get(cls)) is None or (reply and entry[0] is not None):
+        return
+    if entry[0] != fixed:
+        fill, state, live_names = pickle.loads(fixed) if type(fixed) is bytes else fixed
+        names = {*state[0], *live_names}
+        for name in (entry[1] - names) & vars(cls).keys():
+            delattr(cls, name)
         fill(cls, state)
+        _copies[cls] = fixed if type(fixed) is bytes else b"", names
+    for name, value in live.items():
+        setattr(cls, name, value)
 
 
 # Context variables cannot be pickled, and do not know their module.

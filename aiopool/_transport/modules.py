@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Callable
@@ -54,14 +55,34 @@ def forget_verdicts() -> None:
 
 
 def load(name: str) -> ModuleType:
-    with contextlib.nullcontext() if name in sys.modules else importing():
+    if (module := sys.modules.get(name)) is not None:
+        return module
+    with importing():
         return importlib.import_module(name)
+
+
+def is_builtin(package: str) -> bool:
+    """Return whether a top-level package is part of Python or is aiopool."""
+    return package in sys.stdlib_module_names or package == "aiopool"
+
+
+@functools.cache
+def is_library(name: str) -> bool:
+    """Return whether a module is part of Python, of aiopool or of an installed package."""
+    if is_builtin(str(name).partition(".")[0]):
+        return True
+    return "-packages" in str(getattr(sys.modules.get(name), "__file__", "")) and importable(name)
 
 
 def attribute(module: Any, qualname: str) -> Any:
     for part in qualname.split("."):
         module = getattr(module, part, None)
     return module
+
+
+def has_name(value: Any) -> bool:
+    """Return whether a worker can import a class or function under its own name."""
+    return importable(value.__module__) and attribute(sys.modules[value.__module__], value.__qualname__) is value
 
 
 def reduce_module(module: ModuleType, parcel: object) -> Any:

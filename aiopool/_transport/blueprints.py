@@ -1,0 +1,179 @@
+"""Pickles once the parts of a class that cannot have changed since the last call, so that only the rest travels."""
+
+from __future__ import annotations
+
+import abc
+import builtins
+import enum
+import io
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Mapping
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from . import functions, modules
+
+_reduce = cloudpickle.Pickler(io.BytesIO()).reducer_override
+
+_METHODS = FunctionType, BuiltinFunctionType, staticmethod, classmethod, property
+_ATOMS = type(None), bool, int, float, str, bytes
+# What Python and the libraries that build classes note about one, and never change in place.
+_METADATA = ("__dataclass_", "__pydantic_", "__attrs_", "__annotations", "__orig_bases__", "__slot", "_abc_impl")
+_ABSENT = object()
+_body = operator.attrgetter("__code__")
+_absences = itertools.repeat(_ABSENT)
+
+_Refer = Callable[[type], Any]  # Reduces a class that the receiver already has.
+_Pin = tuple[Mapping[str, Any], str, object]  # A namespace, a name, and what that name stood for.
+
+
+def take_apart(cls: type) -> Any:
+    """Reduce a class as cloudpickle does, but keep its slots. Without them its instances would pickle differently."""
+    reduced = _reduce(cls)
+    if (
+        reduced is not NotImplemented
+        and len(reduced) > 2
+        and "__slots__" in vars(cls)
+        and not issubclass(cls, enum.Enum)
+    ):
+        reduced[1][3]["__slots__"] = vars(cls)["__slots__"]
+    return reduced
+
+
+class Blueprint(NamedTuple):
+    cls: type
+    skeleton: bytes
+    bases: tuple[object, ...]  # The user's classes and functions that `skeleton` names. They travel ahead of it.
+    fixed: bytes
+    needs: tuple[object, ...]  # The same for `fixed`.
+    live: tuple[str, ...]  # The attributes that travel on every call.
+    names: tuple[str, ...]  # All attributes.
+    pins: list[tuple[Mapping[str, Any], tuple[str, ...], tuple[object, ...]]]  # The pins, by namespace.
+    methods: tuple[FunctionType, ...]
+    bodies: list[object]  # What `_body` gave for each of them.
+    abc_token: object
+
+    def is_current(self) -> bool:
+        for namespace, names, values in self.pins:
+            if not all(map(operator.is_, map(namespace.get, names, _absences), values)):
+                return False
+        if not all(map(operator.is_, map(_body, self.methods), self.bodies)):
+            return False
+        return tuple(vars(self.cls)) == self.names and self.abc_token == abc.get_cache_token()
+
+
+class _Changeable(Exception):
+    """The value may be different by the next call."""
+
+
+class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a value, and notes what has to stay as it is for the pickle to stay right."""
+
+    def __init__(self, value: object, refer: _Refer) -> None:
+        file = io.BytesIO()
+        super().__init__(file, 5)
+        self._refer = refer
+        self.needs: dict[int, object] = {}
+        self.pins: list[_Pin] = []
+        self.methods: list[FunctionType] = []
+        self.dump(value)
+        self.data = file.getvalue()
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type | FunctionType) and modules.has_name(obj):
+            if not modules.is_library(obj.__module__):
+                self.needs[id(obj)] = obj
+            return NotImplemented
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and reduced is not NotImplemented and len(reduced) > 2:
+            self.needs[id(obj)] = obj
+            return self._refer(obj)
+        if isinstance(obj, FunctionType):
+            self._pin(obj)
+            self.methods.append(obj)
+        elif hasattr(type(obj), "__array_interface__"):
+            raise _Changeable
+        return reduced
+
+    def _pin(self, fn: FunctionType) -> None:
+        scope, code = fn.__globals__, functions.examine(fn.__code__)
+        home = str(scope.get("__name__"))
+        if home in sys.stdlib_module_names or home.startswith("namedtuple_"):
+            return
+        held = [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values(), *functions.cell_values(fn).values()]
+        generated = fn.__code__.co_qualname.startswith("__create_fn__")  # By dataclasses.
+        if not generated and not all(type(value) in _ATOMS or isinstance(value, type) for value in held):
+            raise _Changeable
+        own_cells = not generated and set(fn.__code__.co_freevars) - {"__class__"}
+        if code.writes or own_cells or functions.uses_own_module(fn) or not all(map(modules.is_library, code.imports)):
+            raise _Changeable
+        if vars(fn).keys() - {"__isabstractmethod__", "__override__"}:
+            raise _Changeable
+        for name in code.reads:
+            value = scope.get(name, _ABSENT)
+            if not (name in vars(builtins) if value is _ABSENT else _is_steady(value)):
+                raise _Changeable
+            self.pins.append((scope, name, value))
+
+
+def _is_steady(value: object) -> bool:
+    """Return whether a global is the same for as long as its name is not bound again."""
+    if isinstance(value, ModuleType):
+        return modules.is_library(value.__name__)
+    return isinstance(value, type | BuiltinFunctionType) and isinstance(getattr(value, "__self__", sys), ModuleType)
+
+
+def _may_be_fixed(cls: type, name: str, value: object) -> bool:
+    if isinstance(value, _METHODS) or name.startswith(_METADATA):
+        return True
+    special = name.startswith("_") and name.endswith("_")
+    return special and (type(value) in (*_ATOMS, tuple, frozenset) or issubclass(cls, enum.Enum))
+
+
+def _draw(cls: type, refer: _Refer) -> Blueprint | None:
+    reduced = take_apart(cls)
+    if reduced is NotImplemented or len(reduced) == 2:
+        return None
+    make, arguments, (attributes, slots), _, _, fill = reduced
+
+    def freezes(value: object) -> bool:
+        try:
+            _Freezer(value, refer)
+        except Exception:  # It travels on every call, where an error is reported.
+            return False
+        return True
+
+    fixed = {name: value for name, value in attributes.items() if _may_be_fixed(cls, name, value) and freezes(value)}
+    live = tuple(name for name in attributes if name not in fixed)
+    if "_abc_impl" in live or not freezes(arguments):
+        return None
+    skeleton, body = _Freezer((make, arguments), refer), _Freezer((fill, (fixed, slots), live), refer)
+    own = vars(cls)
+    scopes: dict[int, tuple[Mapping[str, Any], dict[str, object]]] = {}
+    for scope, name, value in [*body.pins, *((own, name, own[name]) for name in own if name not in live)]:
+        scopes.setdefault(id(scope), (scope, {}))[1][name] = value
+    pins = [(scope, tuple(pinned), tuple(pinned.values())) for scope, pinned in scopes.values()]
+    body.needs.pop(id(cls), None)
+    bases, needs = tuple(skeleton.needs.values()), tuple(body.needs.values())
+    checks = tuple(own), pins, tuple(body.methods), list(map(_body, body.methods)), abc.get_cache_token()
+    return Blueprint(cls, skeleton.data, bases, body.data, needs, live, *checks)
+
+
+_latest: dict[tuple[str, str], Blueprint] = {}  # By name, so that a class that is defined again replaces the old one.
+
+
+def blueprint(cls: type, refer: _Refer) -> Blueprint | None:
+    """Return how to send a class that a worker cannot import, or ``None`` if all of it has to travel."""
+    key = cls.__module__, cls.__qualname__
+    plan = _latest.get(key)
+    if plan is not None and plan.cls is cls and plan.is_current():
+        return plan
+    # Only a class that its module keeps alive anyway: its blueprint would keep its arrays too.
+    if modules.attribute(sys.modules.get(key[0]), key[1]) is not cls or (plan := _draw(cls, refer)) is None:
+        return None
+    _latest[key] = plan
+    return plan
