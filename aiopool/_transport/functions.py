@@ -270,7 +270,8 @@ def reduce_cached(wrapper: Any, parcel: Parcel) -> Any:
     fn = wrapper.__wrapped__
     if not hasattr(wrapper, "__qualname__") or not modules.has_name(wrapper):
         return _make_cached, (fn, wrapper.cache_parameters())
-    if type(fn) is FunctionType and address_of(fn) is not None:  # It goes along to be checked for twins.
+    if type(fn) is FunctionType and not modules.is_library(wrapper.__module__) and address_of(fn) is not None:
+        # The function goes along to be checked for twins.
         return _import_cached, (f"{wrapper.__module__}:{wrapper.__qualname__}", fn)
     return NotImplemented
 
