@@ -94,13 +94,23 @@ class Desk:
 def simulate(jobs, workers):
     """Return when the last job ends, and the decisions that were asked for."""
     desk, order = Desk(workers), itertools.count()
-    events = sorted((job.queued_at, next(order), job) for job in jobs)
-    started, asked, now = [], [], 0.0
+    unsent = [iter([job for job in jobs if job.loop == loop]) for loop in range(LOOPS)]
+    events, started, asked, now = [], [], [], 0.0
+
+    def send_next(loop):
+        """A loop is one thread, so it asks for the lock for one job at a time."""
+        if (job := next(unsent[loop], None)) is not None:
+            heapq.heappush(events, (max(job.queued_at, now), next(order), job))
+
+    for loop in range(LOOPS):
+        send_next(loop)
     while events:
         due, _, event = heapq.heappop(events)
         now = max(now, due) + LOCK_TIME
         asked.append((event, now))
         worker, job = desk.decide(event, now)
+        if type(event) is Job:
+            send_next(event.loop)
         if job is not None:
             started.append(job)
             heapq.heappush(events, (now + job.cost, next(order), worker))
