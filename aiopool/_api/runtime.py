@@ -176,6 +176,7 @@ class Runtime:
             first, self.closing = not self.closing, True
             for engine in self.engines.values():
                 engine.room = 0
+                engine.deciding.recover()
         if self.supervisor.thread is None:
             if first:
                 self.closed.set_result(None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import marshal
 import math
+import threading
 from contextvars import Context
 from time import perf_counter
 
@@ -155,17 +156,21 @@ class BatchEngine(Engine):
                 self._dispatch()
             # Going through a courier also keeps a long run of unpicklable jobs from recursing.
             self._couriers.run(functools.partial(self._ship, (child, [first], math.inf)))
+            _pass_on_ctrl_c(problem)
             return
+        interruption = None
         try:
             for job in jobs[1:]:
                 if shipment.budget < 0:
                     break
                 shipment.add(job, None)
-        except BaseException:  # It goes back to its queue, and gets its error when it comes first.
-            pass
+        except BaseException as problem:  # It goes back to its queue, and gets its error when it comes first.
+            interruption = problem if type(problem) is KeyboardInterrupt else None
         with self.deciding:
             if not child.buried:
                 self._send(child, shipment, first)
+        if interruption is not None:
+            _pass_on_ctrl_c(interruption)
 
     def _send(self, child: Child, shipment: Shipment, first: Job) -> None:
         batch = child.batch
@@ -390,6 +395,11 @@ class BatchEngine(Engine):
                 tally = job.seat.tally(job)
                 tally.completed -= 1
                 tally.failed += 1
+
+
+def _pass_on_ctrl_c(problem: BaseException) -> None:
+    if type(problem) is KeyboardInterrupt and threading.current_thread() is threading.main_thread():
+        raise problem
 
 
 def _child_with(job: Job) -> Child | None:

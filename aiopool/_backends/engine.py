@@ -7,7 +7,6 @@ import concurrent.futures
 import heapq
 import itertools
 import math
-import threading
 import weakref
 from asyncio import get_running_loop
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +18,7 @@ from .._errors import JobTimeout, Overloaded, PoolClosed
 from .._scheduler.queues import Queue, members
 from .._scheduler.scheduler import Scheduler
 from .config import Backend, Config
+from .decisions import Decisions
 from .jobs import CANCELLED, Group, Job, LoopJob, Resident, Spec, label, name_of
 from .ports import Port, port_of, post
 from .seats import Seat, State, Tallies
@@ -40,30 +40,6 @@ class Host(Protocol):
 
     def inline(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> asyncio.Future[Any] | None:
         """Inside one of the pool's own jobs, run a call on the spot."""
-
-
-class Decisions:
-    """An engine's lock. What must not happen under it is put off until it is released."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._depth = 0
-        self.afterwards: list[tuple[Callable[[Any], object], Any]] = []
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-        self._depth += 1
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._depth -= 1
-        steps = self.afterwards
-        if self._depth or not steps:
-            self._lock.release()
-            return
-        self.afterwards = []
-        self._lock.release()
-        for step, argument in steps:
-            step(argument)
 
 
 class Engine:
@@ -89,6 +65,7 @@ class Engine:
         self._failure: BaseException | None = None  # Why a worker last failed to start, or that the pool has ended.
         self._retry_at = 0.0
         self.ended = False
+        self._cancelling = False  # The pool is closing, and cancels what is left.
         self._longest_grace = math.inf  # Once the pool cancels what is left, no call's own grace may outlast it.
         self._starts: list[concurrent.futures.Future[None]] = []
         self._deadlines: list[tuple[float, int, weakref.ref[Job]]] = []  # A heap, for `queue_timeout`.
@@ -384,12 +361,11 @@ class Engine:
 
     def cancel_all(self) -> None:
         with self.deciding:
-            self._longest_grace = self.config.kill_grace
-            text = "The pool was closed before this call had finished."
+            self._cancelling, self._longest_grace = True, self.config.kill_grace
             for group in self.groups:
-                group.stop = group.stop or PoolClosed(text)
+                group.stop = group.stop or closed_early()
             for job in self.jobs():
-                self.stop(job, PoolClosed(text))
+                self.stop(job, closed_early())
 
     # Many-item calls
 
@@ -431,14 +407,17 @@ class Engine:
         with self.deciding:
             self._starts.append(started)
             if not self.ended:
-                self._retry_at = 0.0
+                self._failure, self._retry_at = None, 0.0
             self._revive()
             self._report_start()
         return started
 
     def _revive(self) -> None:
-        if perf_counter() >= self._retry_at:
-            down, self._down = self._down, 0
+        # After a failure, let the others of that round end too. Otherwise workers that fail by turns are never all
+        # down at once, and the waiting calls never get the error.
+        unsettled = self._failure is not None and any(seat.state is State.STARTING for seat in self.seats)
+        if perf_counter() >= self._retry_at and not unsettled:
+            down, self._down, self._failure = self._down, 0, None
             for worker in members(down):
                 self.seats[worker].state = State.STARTING
                 self._start_worker(self.seats[worker])
@@ -467,7 +446,9 @@ class Engine:
     def _report_start(self) -> None:
         if self._starts and all(seat.state is not State.STARTING for seat in self.seats):
             for started in self._starts:
-                step = (started.set_exception, self._failure) if self._down else (started.set_result, None)
+                step = (
+                    (started.set_exception, self._failure) if self._failure is not None else (started.set_result, None)
+                )
                 self.deciding.afterwards.append(step)
             self._starts = []
 
@@ -508,6 +489,9 @@ class Engine:
             for seat in self.seats:
                 if (job := seat.job) is not None:
                     busy = True
+                    # It was between its queue and its worker when its loop's jobs, or all, were cancelled.
+                    if job.stop is None and (self._cancelling or port_of(job).closed()):
+                        self.stop(job, closed_early() if self._cancelling else CANCELLED)
                     self._watch(seat, job, now)
             self._dispatch()
             return busy
@@ -518,6 +502,10 @@ class Engine:
             calls = any(group.holds_pool or group.parts for group in self.groups)
             working = any(seat.state is State.UP and not self.scheduler.idle & seat.bit for seat in self.seats)
             return not (calls or working or any(isinstance(job, Job) for job in self.waiting.copy()))
+
+
+def closed_early() -> PoolClosed:
+    return PoolClosed("The pool was closed before this call had finished.")
 
 
 def _claim(job: Job) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context
@@ -32,7 +33,10 @@ class Port(Lane[Job]):
     def post(self, job: Job) -> None:
         """Have a job delivered. Call it without the engine's lock, as delivery without a loop runs users' code."""
         if self.loop is None:
-            job.deliver()
+            try:
+                job.deliver()
+            except (SystemExit, asyncio.CancelledError):  # From a future's callback. We are on a thread of the pool's.
+                logging.getLogger("aiopool").exception("Error in a future's callback")
             return
         self._finished.append(job)
         if not self._poked:

@@ -18,7 +18,7 @@ from .._transport.parcel import Parcel
 from .._worker import context
 from .._worker.bodies import settle
 from .config import Backend
-from .engine import Engine, Host
+from .engine import Engine, Host, closed_early
 from .jobs import Job, Resident, label
 from .seats import Seat
 from .stalls import LONG_JOB, StallWatch
@@ -137,7 +137,7 @@ class ThreadEngine(Engine):
 
             port: Any = job.queue.lane
             if not (owed := port.loop is not None):  # Its callbacks run here, and we are not free until they return.
-                job.deliver()
+                port.post(job)
                 end = perf_counter()
             # Choose the next job before posting this one. Otherwise: 1. its caller wakes and calls again;
             # 2. we still look busy; 3. that call goes to another worker, against its affinity.
@@ -150,6 +150,8 @@ class ThreadEngine(Engine):
                         seat.started = end
                         seat.job = following
                         following.seat = seat
+                        if self._cancelling:  # `cancel_all` may have looked just before we took it up.
+                            self.stop(following, closed_early())
                     else:
                         self._put_back(following)
                         following = None
@@ -173,6 +175,7 @@ class ThreadEngine(Engine):
 
     def _next(self, seat: ThreadSeat, now: float) -> Job | None:
         if self.ended:
+            seat.job = None
             self._ring(seat)
             return None
         job = self._take(seat, now)
@@ -193,9 +196,9 @@ class ThreadEngine(Engine):
         seat.bell.release()
 
     def _ring(self, seat: ThreadSeat) -> None:
-        """Wake a thread with no job, which ends it."""
-        seat.job = None
-        seat.bell.release()
+        """Wake a thread, which ends if it has no job."""
+        if seat.bell.locked():
+            seat.bell.release()
 
     def _ask_to_yield(self, seat: ThreadSeat) -> None:
         seat.asked_to_yield = True
@@ -228,10 +231,9 @@ class ThreadEngine(Engine):
 
     def end(self) -> None:
         with self.deciding:
-            for seat in self.seats:
-                if self.scheduler.idle & seat.bit:
-                    self._ring(seat)
             self.refuse_jobs()
+            for seat in self.seats:  # Not only the idle: a KeyboardInterrupt may have cut a hand-over short.
+                self._ring(seat)
         for seat in self.seats:
             if seat.thread is not None:
                 seat.thread.join()

@@ -1,0 +1,77 @@
+"""Interleavings and accidents inside the pool itself, each forced."""
+
+import asyncio
+import functools
+import sys
+import threading
+
+import pytest
+
+import aiopool
+
+from .support import until, until_cancelled
+
+
+def fail_by_turns(first, second):
+    """Worker 0 fails at once, and worker 1 when its gate opens."""
+    (second.hold if aiopool.current_worker_id() else first.mark)()
+    raise ConnectionError("no database")
+
+
+async def test_workers_that_fail_to_start_by_turns_still_fail_the_call(backend, make_gate, monkeypatch):
+    first, second = make_gate(), make_gate()
+    monkeypatch.setattr("aiopool._backends.engine._RETRY_AFTER", 0.05)
+    pool = aiopool.Pool(2, 2, backend, initializer=functools.partial(fail_by_turns, first, second))
+    call = pool.submit(abs, 1)
+    await first.entered()
+    await second.entered()
+    await asyncio.wait([call], timeout=0.2)  # Several pauses long: time enough for a wrong restart of worker 0.
+    second.open()
+    with pytest.raises(ConnectionError):
+        await call
+    await pool.aclose()
+    assert len(first.pids) == 1
+
+
+async def test_closing_cancels_a_job_that_a_thread_is_just_taking_up(make_pool, make_gate):
+    pool = await make_pool("thread", 1)
+    first, second = make_gate(), make_gate()
+    claimed, resume = threading.Event(), threading.Event()
+
+    def pause_after_claim(frame, event, called):
+        if event == "c_return" and frame.f_code.co_name == "_work" and called.__name__ == "remove":
+            sys.setprofile(None)
+            claimed.set()
+            resume.wait()
+
+    def arm():
+        first.hold()
+        sys.setprofile(pause_after_claim)
+
+    before, missed = pool.submit(arm), pool.submit(until_cancelled, second)
+    first.open()
+    await until(claimed.is_set)
+    closing = asyncio.create_task(pool.aclose(cancel=True))
+    await until(before.done)
+    resume.set()
+    await closing
+    assert missed.cancelled()
+    assert not second.pids
+
+
+async def test_a_callback_that_exits_costs_no_other_job(make_pool, backend, gate, caplog):
+    executor = (await make_pool(backend, 1)).as_executor()
+    executor.submit(gate.hold).add_done_callback(lambda _: sys.exit(1))
+    rest = [executor.submit(abs, -number) for number in range(5)]
+    gate.open()
+    assert await asyncio.gather(*map(asyncio.wrap_future, rest)) == [0, 1, 2, 3, 4]
+    await until(lambda: "callback" in caplog.text)
+    caplog.clear()
+
+
+async def test_a_lock_that_ctrl_c_left_held_does_not_keep_the_pool_from_closing(make_pool, backend):
+    pool = await make_pool(backend, 1)
+    pool._runtime.engine(backend).deciding.__enter__()
+    await pool.aclose()
+    with pytest.raises(aiopool.PoolClosed):
+        await pool.schedule(abs, 1)
