@@ -9,7 +9,7 @@ import pytest
 
 import aiopool
 
-from .support import until, until_cancelled
+from .support import run_script, until, until_cancelled
 
 
 def fail_by_turns(first, second):
@@ -75,3 +75,44 @@ async def test_a_lock_that_ctrl_c_left_held_does_not_keep_the_pool_from_closing(
     await pool.aclose()
     with pytest.raises(aiopool.PoolClosed):
         await pool.schedule(abs, 1)
+
+
+def hold_block(start, stop, gate):
+    gate.hold()
+
+
+async def test_cancelling_every_task_does_not_end_a_call_before_its_blocks(make_pool, gate):
+    pool = await make_pool("thread")
+    others = asyncio.all_tasks()
+    call = asyncio.create_task(pool.parallel_for(2, hold_block, gate, block_size=1))
+    await gate.entered(2)
+    for _ in range(20):
+        for task in asyncio.all_tasks() - others:
+            task.cancel()
+        await asyncio.sleep(0)
+    assert not call.done()
+    gate.open()
+    await asyncio.wait([call])
+    assert call.cancelled()
+
+
+def test_a_dead_worker_does_not_kill_a_caller_that_dies_of_sigpipe(tmp_path):
+    program = """
+        import asyncio, os, signal, threading, aiopool, psutil
+
+        async def main():
+            async with aiopool.Pool(processes=1, backend="process") as pool:
+                worker = psutil.Process(await pool.schedule(os.getpid))
+                held, resume = threading.Event(), threading.Event()
+                pool._runtime.supervisor.defer(lambda: (held.set(), resume.wait()))  # It must not hear of the death.
+                held.wait()
+                worker.kill()
+                worker.wait()
+                call = pool.submit(len, bytes(100_000))
+                resume.set()
+                print(await call)
+
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        asyncio.run(main())
+    """
+    assert run_script(tmp_path, program) == "100000\n"

@@ -99,7 +99,7 @@ class Gang(Group):
         try:
             if self.parts:
                 self._engine.stop_group(self, CANCELLED)
-                await wait_out(self._loop.create_task(self._until_idle()))
+                await self._until_idle()
         finally:
             self._engine.close_group(self, CANCELLED if left_early else error)
             if self._resident is not None and self._resident.keep:
@@ -111,8 +111,14 @@ class Gang(Group):
                 progress.close(complete=error is None)
 
     async def _until_idle(self) -> None:
+        cancellation = None
         while self.parts:
-            await self.changed()
+            try:
+                await wait_out(self.changed())
+            except asyncio.CancelledError as error:
+                cancellation = error
+        if cancellation is not None:
+            raise cancellation
 
     def share(self, target: Callable[..., Any], mode: Mode) -> Callable[..., Any]:
         """Return a callable for this call's parts that is packed only once."""

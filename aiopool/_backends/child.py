@@ -91,7 +91,8 @@ class Child:
             self.page = memoryview(page).cast("B").cast("d")
             self._grant(page, True)
             nursery.fork(self, [end.fileno() for end in (jobs, self.tickets_out, lifeline, results, control)])
-            for end in jobs, lifeline, results, control:
+            # We keep the job pipe's read end, so that writing to a dead worker cannot raise SIGPIPE here.
+            for end in lifeline, results, control:
                 end.close()
             self._resources = opened.pop_all()
 

@@ -12,6 +12,7 @@ from asyncio import get_running_loop
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import Context, copy_context
 from time import perf_counter
+from types import TracebackType
 from typing import Any, ClassVar, Protocol
 
 from .._errors import JobTimeout, Overloaded, PoolClosed
@@ -63,6 +64,7 @@ class Engine:
         self._runners = 0  # Workers that run blocks and have not been asked to yield.
         self._down = self.scheduler.everyone
         self._failure: BaseException | None = None  # Why a worker last failed to start, or that the pool has ended.
+        self._failure_frames: TracebackType | None = None
         self._retry_at = 0.0
         self.ended = False
         self._cancelling = False  # The pool is closing, and cancels what is left.
@@ -422,6 +424,8 @@ class Engine:
                 self.seats[worker].state = State.STARTING
                 self._start_worker(self.seats[worker])
         elif self._failure is not None and any(not queue.allowed & ~self._down for queue in self.scheduler.listed()):
+            # Many calls raise this one object, and each would add its own frames for the next to see.
+            BaseException.with_traceback(self._failure, self._failure_frames)
             for job in self.jobs():
                 if not job.queue.allowed & ~self._down:
                     self._turn_away(job, self._failure)
@@ -434,6 +438,7 @@ class Engine:
     def _worker_failed(self, seat: Seat, error: BaseException) -> None:
         if not self.ended:
             self._failure, self._retry_at = error, perf_counter() + _RETRY_AFTER
+            self._failure_frames = error.__traceback__
         self._rest(seat)
         self._report_start()
 

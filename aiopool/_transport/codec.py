@@ -6,6 +6,7 @@ import ctypes
 import functools
 import pickle
 import sys
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
@@ -34,8 +35,8 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         try:
-            reducer = _reducers[type(obj)]
-        except (KeyError, TypeError):  # A metaclass can make a class unhashable.
+            reducer = _reducers[id(type(obj))]
+        except KeyError:
             reducer = _choose_reducer(type(obj))
         return NotImplemented if reducer is None else reducer(obj, self.parcel)
 
@@ -52,7 +53,7 @@ class _Pickler(pickle.Pickler):
 
 
 _idle: list[_Pickler] = []
-_reducers: dict[type, _Reducer | None] = {}
+_reducers: dict[int, _Reducer | None] = {}  # By a class's id, so as not to keep it alive.
 
 
 def _reduce_function(fn: FunctionType, parcel: Parcel) -> Any:
@@ -118,21 +119,21 @@ def _builtin_address(fn: BuiltinFunctionType) -> str | None:
     return f"{fn.__module__}:{fn.__name__}" if found else None
 
 
+def _borrow(reducer: Callable[[Any], Any], obj: object, parcel: Parcel) -> Any:
+    return reducer(obj)
+
+
 def _choose_reducer(cls: type) -> _Reducer | None:
     reducer = next((reducer for family, reducer in _FAMILIES if issubclass(cls, family)), None)
     if "numpy" in sys.modules and issubclass(cls, getattr(sys.modules["numpy"], "ndarray", ())):
         from .arrays import reduce_array
 
         reducer = reduce_array
-    if type(cls).__hash__ is not None:
-        if reducer is None and (borrowed := cloudpickle.Pickler.dispatch_table.get(cls)) is not None:
-
-            def reducer(obj: Any, parcel: Parcel) -> Any:
-                return borrowed(obj)
-
-        if len(_reducers) >= 1024:
-            _reducers.clear()
-        _reducers[cls] = reducer
+    # A metaclass can make a class unhashable.
+    if reducer is None and type(cls).__hash__ is not None and cls in cloudpickle.Pickler.dispatch_table:
+        reducer = functools.partial(_borrow, cloudpickle.Pickler.dispatch_table[cls])
+    _reducers[id(cls)] = reducer
+    weakref.finalize(cls, _reducers.pop, id(cls), None).atexit = False
     return reducer
 
 

@@ -59,11 +59,8 @@ class Settings(NamedTuple):
 
 
 def send(channel: socket.socket, kind: int, a: int = 0, b: int = 0, c: int = 0, fds: Sequence[int] = ()) -> None:
-    record = RECORD.pack(kind, a, b, c)
-    if fds:
-        socket.send_fds(channel, [record], fds)
-    else:
-        channel.sendall(record)
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))] if fds else []
+    channel.sendmsg([RECORD.pack(kind, a, b, c)], rights, socket.MSG_NOSIGNAL)  # The caller may die of SIGPIPE.
 
 
 def receive(channel: socket.socket) -> tuple[tuple[int, ...], list[int]] | None:

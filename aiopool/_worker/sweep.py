@@ -71,7 +71,8 @@ class Sweep:
         fn, args = self._fn, (worker.index % ids, *self._args) if ids else self._args
         sizer = ranges.Sizer(pace, total // rows, self._table.crowding)
         cells, lock, unlock, claim = self._table.cells, self._table.lock, self._table.unlock, ranges.claim
-        done, steals = 0, []
+        steals: list[float] = []
+        done = 0
         began = now = perf_counter()
         while True:
             leaving = worker.cancelled() or (now - began > _LEAST_TURN and worker.wanted())
