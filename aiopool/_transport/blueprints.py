@@ -34,13 +34,9 @@ _Pin = tuple[Mapping[str, Any], str, object]  # A namespace, a name, and what th
 def take_apart(cls: type) -> Any:
     """Reduce a class as cloudpickle does, but keep its slots. Without them its instances would pickle differently."""
     reduced = _reduce(cls)
-    if (
-        reduced is not NotImplemented
-        and len(reduced) > 2
-        and "__slots__" in vars(cls)
-        and not issubclass(cls, enum.Enum)
-    ):
-        reduced[1][3]["__slots__"] = vars(cls)["__slots__"]
+    slots = None if issubclass(cls, enum.Enum | tuple) else vars(cls).get("__slots__")  # Those see to it themselves.
+    if slots is not None and reduced is not NotImplemented and len(reduced) > 2:
+        reduced[1][3]["__slots__"] = slots
     return reduced
 
 
@@ -104,7 +100,7 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
         home = str(scope.get("__name__"))
         if home in sys.stdlib_module_names or home.startswith("namedtuple_"):
             return
-        held = [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values(), *functions.cell_values(fn).values()]
+        held = functions.bound_values(fn)
         generated = fn.__code__.co_qualname.startswith("__create_fn__")  # By dataclasses.
         if not generated and not all(type(value) in _ATOMS or isinstance(value, type) for value in held):
             raise _Changeable

@@ -196,6 +196,11 @@ def cell_values(fn: FunctionType) -> dict[int, Any]:
     return values
 
 
+def bound_values(fn: FunctionType) -> list[Any]:
+    """Return a function's defaults and the values of its closure variables."""
+    return [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values(), *cell_values(fn).values()]
+
+
 def _annotations(fn: FunctionType) -> dict[str, Any]:
     """Return those that libraries such as pydantic and singledispatch may read, without dragging classes along."""
     try:

@@ -10,16 +10,26 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import functions, modules
 
-_Place = tuple[Mapping[str, Any], str, str]  # A namespace, a name in it, and how to call that in an error.
 _LOOKED_AT = 64  # How many items of a container are checked on every call.
 _DEPTH = 2  # Of containers and objects inside each other.
 _ATOMS = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes, FunctionType, type, ModuleType)))
 _CACHE_SIZE = 4096
 
+
+class _Bound(NamedTuple):
+    """Stands in for a namespace whose one value is a function's defaults and closure."""
+
+    fn: FunctionType
+
+    def get(self, name: str) -> list[Any]:
+        return functions.bound_values(self.fn)
+
+
+_Place = tuple[Mapping[str, Any] | _Bound, str, str]  # A namespace, a name in it, and how to call that in an error.
 _plans: dict[object, tuple[object, list[_Place]]] = {}
 
 
@@ -139,9 +149,8 @@ class _Survey:
             inner = [*(cell for cell in cells if type(cell) is FunctionType), vars(value).get("__wrapped__")]
             if self._is_users(value.__globals__.get("__name__")):
                 yield from self.walk_copied(value)
-                held = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *cells]
-                if held := [item for item in held if id(type(item)) not in _ATOMS]:
-                    yield {"": held}, "", f"in the defaults or closure of {value.__qualname__}"
+                if any(id(type(item)) not in _ATOMS for item in _Bound(value).get("")):
+                    yield _Bound(value), "", f"in the defaults or closure of {value.__qualname__}"
         else:
             parts = next((parts for wrapper, parts in _WRAPPERS if issubclass(kind, wrapper)), ())
             inner = [getattr(value, part) for part in parts] or [kind]

@@ -1,0 +1,246 @@
+"""Classes that a worker cannot import stay one class, follow the caller, and are never changed by a result."""
+
+import dataclasses
+import enum
+import gc
+import textwrap
+import weakref
+
+import pytest
+
+from ..support import identity
+from .scripts import check_script
+
+ZOO = """
+import abc, collections, dataclasses, enum, math, typing
+
+T = typing.TypeVar("T")
+
+class Colour(enum.Enum):
+    RED = 1
+    BLUE = (2, 3)
+    def shout(self):
+        return self.name + "!"
+
+class Access(enum.IntFlag):
+    READ = 1
+    WRITE = 2
+
+class Shape(abc.ABC):
+    @abc.abstractmethod
+    def area(self): ...
+    def __eq__(self, other):
+        return type(self) is type(other) and self.area() == other.area()
+
+class Circle(Shape):
+    def __init__(self, radius):
+        super().__init__()
+        self.radius = radius
+    def area(self):
+        return math.pi * self.radius**2
+    @functools.cached_property
+    def diameter(self):
+        return 2 * self.radius
+    @property
+    def doubled(self):
+        return Circle(self.diameter)
+    @classmethod
+    def unit(cls):
+        return cls(1)
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Point:
+    x: int
+    colour: Colour = Colour.RED
+    tags: list = dataclasses.field(default_factory=list)
+    @dataclasses.dataclass(slots=True)
+    class Inner:
+        y: int = 0
+
+@dataclasses.dataclass
+class Box(typing.Generic[T]):
+    item: T
+    parent: "Box | None" = None
+
+class Pair(typing.NamedTuple):
+    left: int
+    right: Colour = Colour.BLUE
+
+class Meta(type):
+    def describe(cls):
+        return cls.__name__
+
+class Special(int, metaclass=Meta):
+    pass
+
+class Failure(Exception):
+    pass
+
+Row = collections.namedtuple("Row", "a b")
+
+def make():
+    return [Colour.BLUE, Access.READ | Access.WRITE, Circle.unit().doubled, Point(1), Point.Inner(2),
+            Box(Point(2), Box(1)), Pair(1), Special(3), Row(1, 2)]
+
+def use(values):
+    assert values == make()
+    assert dataclasses.asdict(Point(1)) == {"x": 1, "colour": Colour.RED, "tags": []}
+    assert dataclasses.replace(values[3], x=0) < values[3]
+    return values, values[0].shout(), Special.describe(), repr(values[3]), values[6]._replace(left=5)
+
+def fail():
+    raise Failure(Point(1))
+"""
+
+
+def test_classes_of_main_come_back_as_themselves_and_unchanged(tmp_path):
+    main = """
+    async def main():
+        classes = [type(value) for value in make()]
+        def members():
+            return [{k: id(v) for k, v in vars(cls).items() if callable(v)} for cls in classes]
+        before = members()
+        for _ in range(3):
+            for value in make():
+                assert await pool.schedule(lambda value: value, value) == value
+            made = await pool.schedule(make)
+            assert (made, [type(value) for value in made]) == (make(), classes)
+            assert await pool.schedule(use, make()) == use(make())
+            [error] = await asyncio.gather(pool.schedule(fail), return_exceptions=True)
+            assert (type(error), error.args) == (Failure, (Point(1),))
+            await pool.schedule(__import__("gc").collect)
+        assert members() == before
+    """
+    check_script(tmp_path, ZOO + textwrap.dedent(main))
+
+
+def test_every_change_to_a_class_of_main_reaches_the_next_call(tmp_path):
+    check_script(
+        tmp_path,
+        """
+        import abc, math
+        from math import floor as rounded
+        scale, library = 1, math
+
+        class Helper:
+            value = 1
+
+        class Base(abc.ABC):
+            def inherited(self):
+                return 1
+
+        class Thing(Base):
+            number, items = 1, [1]
+            def plain(self):
+                return 1
+            def scaled(self):
+                return scale
+            def pinned(self):
+                return rounded(1.5), library.__name__, Helper.value, abs(-1)
+            def defaulted(self, items=[1]):
+                return items
+            def report(self):
+                methods = self.plain, self.scaled, self.pinned, self.defaulted, self.inherited
+                found = [method() for method in methods]
+                return found, self.number, self.items, hasattr(self, "added"), isinstance(1, Base)
+
+        def spoil(thing):
+            type(thing).number = -1
+            thing.items.append(-1)
+            return thing
+
+        async def main():
+            for change in (
+                "Thing.number = 2", "Thing.items.append(2)", "Thing.plain = lambda self: 2", "scale = 2",
+                "rounded = math.ceil", "library = os", "Helper.value = 2", "class Helper: value = 3", "abs = str",
+                "Thing.defaulted.__defaults__[0].append(2)", "Thing.added = 1", "Base.inherited = lambda self: 2",
+                "Base.register(int)", "Thing.plain.__code__ = (lambda self: 3).__code__",
+                "del Thing.added", "del Thing.plain; Base.plain = lambda self: 4",
+            ):
+                before = repr(Thing().report())
+                await pool.schedule(spoil, Thing())
+                assert repr(await pool.schedule(Thing().report)) == repr(Thing().report()) == before, change
+                exec(change, globals())
+                assert repr(await pool.schedule(Thing().report)) == repr(Thing().report()) != before, change
+        """,
+    )
+
+
+def test_pydantic_models_of_main(tmp_path):
+    pytest.importorskip("pydantic")
+    check_script(
+        tmp_path,
+        """
+        import pydantic
+        limit = 10
+
+        class Item(pydantic.BaseModel):
+            price: float
+            @pydantic.field_validator("price")
+            @classmethod
+            def capped(cls, price):
+                return min(price, limit)
+
+        class Order(pydantic.BaseModel):
+            items: list[Item] = []
+
+        def parse(text):
+            return Order.model_validate_json(text)
+
+        async def main():
+            global limit
+            validator, text = Order.__pydantic_validator__, '{"items": [{"price": 50}]}'
+            for limit in 10, 10, 20:
+                order = await pool.schedule(parse, text)
+                assert order == Order(items=[Item(price=limit)])
+                assert await pool.schedule(Order.model_dump, order) == {"items": [{"price": limit}]}
+            assert Order.__pydantic_validator__ is validator
+        """,
+    )
+
+
+async def test_local_classes_keep_their_identity_and_their_closures(processes):
+    log = []
+
+    class Mode(enum.Enum):
+        ON = 1
+
+    @dataclasses.dataclass
+    class Event:
+        mode: Mode
+
+        def note(self):
+            log.append(self)
+            return self
+
+    event = await processes.schedule(Event(Mode.ON).note)
+    assert (type(event), event.mode, log) == (Event, Mode.ON, [])
+    event.note()
+    assert log == [event]
+
+
+async def test_a_class_made_by_a_worker_serves_another_worker(make_pool):
+    def make():
+        class Made:
+            def answer(self):
+                return 42
+
+        return Made()
+
+    first, second = await make_pool("process", 1), await make_pool("process", 1)
+    made = await first.schedule(make)
+    assert await second.schedule(made.answer) == made.answer() == 42
+    for pool in first, second:
+        assert type(await pool.schedule(identity, made)) is type(made)
+
+
+async def test_sending_a_local_class_does_not_keep_it_alive(processes):
+    class Passing:
+        def method(self):
+            return __class__
+
+    await processes.schedule(id, Passing())
+    reference = weakref.ref(Passing)
+    del Passing
+    gc.collect()
+    assert reference() is None

@@ -1,0 +1,85 @@
+"""Shared memory goes when its last view does, and costs few descriptors."""
+
+import gc
+import os
+
+import numpy as np
+import pytest
+
+import aiopool
+
+from ..support import until
+from .scripts import check_script
+
+SIZE = 24 << 20
+_kept = []
+
+
+def resident():
+    """Return the bytes that the system has given to this process's shared files."""
+    total = 0
+    for fd in os.listdir("/proc/self/fd"):
+        try:
+            if "memfd:aiopool" in os.readlink(f"/proc/self/fd/{fd}"):
+                total += os.stat(f"/proc/self/fd/{fd}").st_blocks * 512
+        except FileNotFoundError:
+            pass
+    return total
+
+
+def test_memory_goes_back_to_the_system_without_any_further_call(drive):
+    async def scenario(pool):
+        before = resident()
+        array = await aiopool.share(np.ones(SIZE, "u1"))
+        result = await pool.schedule(np.copy, array)
+        assert resident() >= 2 * SIZE
+        del array, result
+        await until(lambda: resident() < before + SIZE // 10)
+
+    drive(scenario)
+
+
+@pytest.mark.parametrize("ending", ["dropped", "died"])
+async def test_a_workers_view_keeps_the_memory_and_no_longer(make_pool, ending):
+    pool = await make_pool("process", 1)
+    gc.collect()
+    before = pool.stats().shared_bytes
+    await pool.schedule(lambda a: _kept.append(a[5:]), await aiopool.share(np.ones(100_000)))
+    for _ in range(3):
+        aiopool.empty(100_000).fill(2)
+    assert pool.stats().shared_bytes == before + 800_000
+    assert await pool.schedule(lambda: _kept[0].max()) == 1
+    if ending == "dropped":
+        await pool.schedule(lambda: _kept.clear())
+    else:
+        with pytest.raises(aiopool.WorkerDied):
+            await pool.schedule(os._exit, 1)
+    await until(lambda: pool.stats().shared_bytes == before)
+
+
+async def test_buffers_are_recycled(processes):
+    array = np.ones(100_000)
+    addresses = {(await processes.schedule(np.negative, array)).ctypes.data for _ in range(50)}
+    assert len(addresses) < 10
+
+
+def test_ten_thousand_live_arrays_need_few_descriptors(tmp_path):
+    check_script(
+        tmp_path,
+        """
+        import resource
+        import numpy as np
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+
+        def number(arrays):
+            for i, array in enumerate(arrays):
+                array[-1] = i
+
+        async def main():
+            arrays = [aiopool.zeros(1 << (i % 16)) for i in range(10_000)]
+            await pool.schedule(number, arrays)
+            assert [array[-1] for array in arrays] == list(range(10_000))
+            results = await asyncio.gather(*(pool.submit(np.full, 4096, i) for i in range(1500)))
+            assert [result[-1] for result in results] == list(range(1500))
+        """,
+    )
