@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import gc
 import math
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -36,16 +38,28 @@ class _Footprint:
         self.token = token
         self.engine: Engine | None = engine  # None once erased.
         self.reservation = Reservation()
+        self.local: weakref.ref[Bound] | None = None  # Set if `setup` has run in this process.
 
     def erase(self) -> list[concurrent.futures.Future[None]]:
         """Returns a future for each worker that can drop its state at once. A busy one does so after its job."""
         self.reservation.end()
+        local, self.local = self.local, None
+        if local is not None:
+            _drop_state(local())
         engine, self.engine = self.engine, None
         return [] if engine is None else engine.forget(self.token, True)
 
     def erase_later(self) -> None:
         if self.engine is not None:
             self.engine.supervisor.defer(self.erase)
+
+
+def _drop_state(bound: Bound | None) -> None:
+    if bound is not None:
+        vars(bound).clear()  # Jobs that have ended may still refer to it. One that runs has its own references.
+    # Without the GIL, an object is freed by the thread that made it, which may sleep for good, or by a collection.
+    if "t" in getattr(sys, "abiflags", ""):
+        gc.collect()
 
 
 class _Registration:
@@ -165,8 +179,11 @@ async def register(
         if options.get("kill_grace") is None:
             options["kill_grace"] = math.inf
     call = Call(runtime, fn, (), {"backend": options["backend"], "priority": _URGENT}, many=False)
-    resident = Resident(Bound(fn, args, setup), call.name, Mode.COPIED, registered=True)
+    bound = Bound(fn, args, setup)
+    resident = Resident(bound, call.name, Mode.COPIED, registered=True)
     registration = _Registration(pool, call, resident, inputs, outputs)
+    if setup is not None and not call.copies:
+        registration.footprint.local = weakref.ref(bound)
     sizes = [size for side in (registration.inputs, registration.outputs) if side for size in side.slot_sizes]
     if registration.outputs is not None:
         resident.result_sizes = registration.outputs.slot_sizes
