@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import pickle
 import traceback
@@ -12,7 +13,12 @@ from typing import Any, NamedTuple
 from .._errors import JobError, describe
 
 # Attributes that live in C and that the built-in reducers leave out.
-_HIDDEN = {OSError: ("errno", "strerror"), AttributeError: ("name",), NameError: ("name",)}
+_HIDDEN = {
+    OSError: ("errno", "strerror", "filename", "filename2"),
+    SyntaxError: ("msg", "filename", "lineno", "offset", "text", "end_lineno", "end_offset"),
+    AttributeError: ("name",),
+    NameError: ("name",),
+}
 
 
 class Raised:
@@ -42,15 +48,23 @@ class _Link(NamedTuple):
     context: int | None
     suppress_context: bool
     members: list[int] | None
+    attributes: bytes | None  # For a class with a reducer of its own, which seldom knows of those added later.
+
+
+def _builtin_base(cls: type[BaseException]) -> Any:
+    """Return the built-in class whose reducer ``cls`` inherits, or ``None`` if it has its own."""
+    base = next(ancestor for ancestor in cls.__mro__ if ancestor.__module__ == "builtins" and _is_error(ancestor))
+    return base if cls.__reduce__ is base.__reduce__ and cls.__reduce_ex__ is base.__reduce_ex__ else None
 
 
 def reduce_exception(error: BaseException, parcel: object) -> Any:
     cls = type(error)
-    base: Any = next(ancestor for ancestor in cls.__mro__ if ancestor.__module__ == "builtins" and _is_error(ancestor))
-    if cls.__reduce__ is not base.__reduce__ or cls.__reduce_ex__ is not base.__reduce_ex__:
+    if (base := _builtin_base(cls)) is None:
         return NotImplemented
     reduced: Any = base.__reduce__(error)
     _, arguments, *extra = reduced
+    if cls.__getstate__ is not base.__getstate__:
+        return _make, (cls, base, arguments), error.__getstate__()
     state = dict(extra[0] or {}) if extra else {}
     if isinstance(own := object.__getstate__(error), tuple):
         state.update(own[1])  # Its __slots__.
@@ -96,6 +110,10 @@ def reduce_raised(raised: Raised, dumps: Callable[[object], bytes]) -> Any:
             members = [position(member) for member in error.exceptions]
             subject = type(error), error.message, vars(error)
         data: bytes | str
+        attributes = None
+        if vars(error) and _builtin_base(type(error)) is None:
+            with contextlib.suppress(BaseException):  # Its reducer may exist just to leave these out.
+                attributes = dumps(vars(error))
         try:
             data = dumps(subject)
         except BaseException as problem:
@@ -104,7 +122,8 @@ def reduce_raised(raised: Raised, dumps: Callable[[object], bytes]) -> Any:
         frames = [(frame.f_code.co_filename, frame.f_code.co_name, line or 0) for frame, line in steps]
         notes = [note for note in vars(error).get("__notes__") or () if isinstance(note, str)]
         cause, context = (None if other is None else position(other) for other in (error.__cause__, error.__context__))
-        links.append((data, describe(error), frames, notes, cause, context, error.__suppress_context__, members))
+        chain = cause, context, error.__suppress_context__
+        links.append((data, describe(error), frames, notes, *chain, members, attributes))
     return _restore, (links,)
 
 
@@ -139,6 +158,9 @@ def _rebuild(link: _Link, members: list[BaseException] | None) -> BaseException:
                 error = _make(cls, BaseExceptionGroup, (message, members))
                 _fill(error, attributes)
             if isinstance(error, BaseException):
+                if link.attributes is not None:
+                    with contextlib.suppress(Exception):
+                        vars(error).update(pickle.loads(link.attributes) | vars(error))
                 return error
             reason = f"it came back as a {type(error).__qualname__}"
         except BaseException as problem:
@@ -150,7 +172,8 @@ def _traceback(frames: list[tuple[str, str, int]]) -> TracebackType | None:
     """Return a real traceback through the worker's files and lines, which every tool knows how to show."""
     result = None
     for file, name, line in reversed(frames):
-        result = TracebackType(result, _frame(file, name, line), -1, line)
+        # Instruction 0 has a line and no columns. With -1, IPython would search for the instruction for ever.
+        result = TracebackType(result, _frame(file, name, line), 0, line)
     return result
 
 
