@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
@@ -20,11 +21,12 @@ class Couriers:
 
     def run(self, task: Callable[[], None]) -> None:
         with self._lock:
-            if not self._closed:
-                if self._unfinished >= len(self._threads) < self._most:
-                    thread = threading.Thread(target=self._serve, name=f"{self._name}-courier", daemon=True)
+            if not self._closed and self._unfinished >= len(self._threads) < self._most:
+                thread = threading.Thread(target=self._serve, name=f"{self._name}-courier", daemon=True)
+                with contextlib.suppress(RuntimeError):  # The system has no thread to spare. Late beats never.
                     thread.start()
                     self._threads.append(thread)
+            if not self._closed and self._threads:
                 self._unfinished += 1
                 self._tasks.put(task)
                 return

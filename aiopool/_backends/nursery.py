@@ -26,6 +26,14 @@ _BOOTSTRAP = (
 )
 
 
+def _stream(fd: int) -> int | None:
+    """Return what the template gets as a standard stream. A daemon may have closed ours, and reused its number."""
+    try:
+        return None if os.get_inheritable(fd) else subprocess.DEVNULL
+    except OSError:
+        return subprocess.DEVNULL
+
+
 class Nursery:
     """Make it on the supervisor's thread: the template ends with the thread that started it."""
 
@@ -59,6 +67,8 @@ class Nursery:
                 self.process = subprocess.Popen(
                     [sys.executable, *flags, "-c", _BOOTSTRAP, str(theirs.fileno()), config.name],
                     stdin=subprocess.DEVNULL,
+                    stdout=_stream(1),
+                    stderr=_stream(2),
                     pass_fds=[theirs.fileno()],
                     env=environment,
                     process_group=0,
