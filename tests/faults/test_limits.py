@@ -1,0 +1,152 @@
+"""Very large payloads, and running out of descriptors or memory."""
+
+import asyncio
+import threading
+
+import numpy as np
+import psutil
+import pytest
+
+import aiopool
+
+from ..support import run_script
+
+OVER_2_GIB = (1 << 31) + 4096
+
+
+@pytest.mark.skipif(psutil.virtual_memory().available < 12 << 30, reason="needs 12 GiB of free memory")
+def test_a_payload_over_2_gib():
+    async def main():
+        async with aiopool.Pool(0, 1, "process") as pool:
+            array = np.zeros(OVER_2_GIB, "B")
+            array[-1] = 7
+            array = await pool.schedule(lambda array: array, array)
+            assert (len(array), array[-1]) == (OVER_2_GIB, 7)
+            del array
+            assert await pool.schedule(len, bytes(OVER_2_GIB)) == OVER_2_GIB
+
+    asyncio.run(main())
+
+
+async def test_more_shared_memory_than_the_machine_has(processes, bystander):
+    async with bystander(processes):
+        with pytest.raises(MemoryError, match="No shared memory"):
+            aiopool.empty(1 << 44, "B")
+        with pytest.raises(MemoryError, match="No shared memory"):
+            await processes.schedule(aiopool.empty, 1 << 44, "B")
+
+
+PRELUDE = """
+        import asyncio, contextlib, os, resource
+        import numpy as np
+        import aiopool
+
+        def limit(kind, value):
+            before, undo = resource.getrlimit(kind), contextlib.ExitStack()
+            resource.setrlimit(kind, (value, before[1]))
+            undo.callback(resource.setrlimit, kind, before)
+            return undo
+
+        def descriptors(spare):
+            os.close(lowest := os.dup(0))
+            return limit(resource.RLIMIT_NOFILE, lowest + spare)
+
+        def address_space():
+            with open("/proc/self/statm") as sizes:
+                return limit(resource.RLIMIT_AS, int(sizes.read().split()[0]) * resource.getpagesize() + (100 << 20))
+
+        async def attempt(call):
+            try:
+                await call
+            except (aiopool.PoolError, MemoryError, OSError) as error:
+                return f"{type(error).__name__}: {error}"
+"""
+
+
+@pytest.mark.parametrize(("shortage", "text"), [("descriptors(0)", "ulimit -n"), ("address_space()", "memory")])
+def test_an_owner_with_no_room_for_a_buffer(tmp_path, shortage, text):
+    source = f"""{PRELUDE}
+        async def main():
+            async with aiopool.Pool(0, 1, "process") as pool:
+                array = np.zeros(200 << 20, "B")
+                await pool.schedule(len, array[:1])  # Imports need descriptors too.
+                with {shortage}:
+                    print(await attempt(pool.schedule(len, array)))
+                    print(await attempt(pool.schedule(np.zeros, 200 << 20, "B")))
+                    assert await pool.schedule(abs, -1) == 1
+                assert await pool.schedule(len, array) == len(array)
+                assert pool.stats().restarts == 0
+
+        asyncio.run(main())
+    """
+    lines = run_script(tmp_path, source).splitlines()
+    assert ["No shared memory" in line and text in line for line in lines] == [True, True], lines
+
+
+@pytest.mark.parametrize("shortage", ["descriptors(0)", "address_space()"])
+def test_a_worker_with_no_room_for_a_buffer(tmp_path, shortage):
+    source = f"""{PRELUDE}
+        def use_up():
+            {shortage}
+
+        async def main():
+            async with aiopool.Pool(0, 1, "process") as pool:
+                array = np.zeros(200 << 20, "B")
+                await pool.schedule(use_up)
+                print(await attempt(pool.schedule(len, array)))
+                assert await pool.schedule(len, array) == len(array)
+
+        asyncio.run(main())
+    """
+    assert "no descriptor or address space" in run_script(tmp_path, source)
+
+
+def test_a_start_fails_cleanly_at_every_descriptor_that_it_needs(tmp_path):
+    source = f"""{PRELUDE}
+        import aiopool._backends.processes
+
+        async def main():
+            pool, failures = aiopool.Pool(0, 1, "process"), 0
+            before = len(os.listdir("/proc/self/fd"))
+            for spare in range(40):
+                with descriptors(spare):
+                    problem = await attempt(pool.start())
+                await pool.aclose()
+                if problem is None:
+                    break
+                assert "open files" in problem, problem
+                failures += 1
+                assert len(os.listdir("/proc/self/fd")) <= before + 2  # An arena and a poller are closed later.
+            print(failures > 5, problem)
+
+        asyncio.run(main())
+    """
+    assert run_script(tmp_path, source) == "True None\n"
+
+
+def test_a_crash_with_no_descriptor_for_a_replacement(tmp_path):
+    source = f"""{PRELUDE}
+        async def main():
+            async with aiopool.Pool(0, 1, "process") as pool:
+                await pool.schedule(int)
+                with limit(resource.RLIMIT_NOFILE, 3):
+                    print(await attempt(pool.schedule(os._exit, 1)))
+                    print(await attempt(pool.schedule(int)))
+                await pool.start()
+                print(await pool.schedule(abs, -1))
+
+        asyncio.run(main())
+    """
+    died, refused, recovered = run_script(tmp_path, source).splitlines()
+    assert died.startswith("WorkerDied")
+    assert "Too many open files" in refused
+    assert recovered == "1"
+
+
+async def test_a_large_argument_travels_with_no_thread_to_spare(processes, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        assert await processes.schedule(len, bytes(1 << 20)) == 1 << 20
