@@ -23,7 +23,7 @@ _CACHE_SIZE = 4096
 class _Bound(NamedTuple):
     """Stands in for a namespace whose one value is a function's defaults and closure."""
 
-    fn: FunctionType
+    fn: Any
 
     def get(self, name: str) -> list[Any]:
         return functions.bound_values(self.fn)

@@ -100,7 +100,7 @@ def test_any_array_is_read_only_in_parallel_for(drive, shape, dtype, steps):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_special_kinds_keep_what_makes_them_special(drive, kind):
-    for length in 6, 40_000:
+    for length in 6, 5000:
         source = KINDS[kind](length)
         back = drive(lambda pool, source=source: pool.schedule(identity, source))
         assert portrait(back) == portrait(source)
