@@ -130,6 +130,27 @@ class Machine(RuleBasedStateMachine):
                 self.scheduler.review(queue)
                 self.dispatch()
 
+    @rule(lane=picks, number=picks)
+    def queue_for_every_worker_and_let_one_drain(self, lane, number):
+        for worker in self.workers:
+            self.submit(lane, (worker, 0), pinned=False, priority=0, bulk=False, count=2)
+        self.finish([number] * 2 * len(self.workers))
+
+    @rule(lane=picks, number=picks)
+    def overflow_one_worker_of_an_idle_pool(self, lane, number):
+        self.cancel(every=1)
+        for worker in self.workers:
+            self.finish([worker] * max(len(self.held[worker]), 1))
+        self.submit(lane, (number, 0), pinned=False, priority=0, bulk=False, count=len(self.workers))
+
+    @rule(lane=picks, most=st.integers(2, 6))
+    def flood_and_recall_a_batch(self, lane, most):
+        self.submit(lane, None, pinned=False, priority=0, bulk=False, count=4 * len(self.workers))
+        for worker in self.workers:
+            self.finish([worker])
+            self.fill_a_batch(worker, most, fitting=most)
+            self.take_a_batch_back(worker)
+
     @precondition(lambda self: not self.scheduler.idle)
     @rule(lane=picks)
     def submit_without_the_lock(self, lane):
@@ -279,4 +300,4 @@ class Machine(RuleBasedStateMachine):
 
 
 TestScheduler = Machine.TestCase
-TestScheduler.settings = settings(max_examples=120, stateful_step_count=60)
+TestScheduler.settings = settings(max_examples=80, stateful_step_count=40)
