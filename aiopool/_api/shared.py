@@ -10,6 +10,7 @@ from typing import Any, Literal, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from .. import _os
 from .._transport import heap
 from .._transport.arrays import Array, shared_lease
 from .._transport.parcel import LOOP_BUDGET
@@ -18,7 +19,7 @@ from . import checks
 Shape = SupportsIndex | Iterable[SupportsIndex]
 
 
-def _new(shape: Any, dtype: Any, order: Any, zeroed: bool = False, filling: bool = False) -> Array:
+def _new(shape: Any, dtype: Any, order: Any, zeroed: bool = False) -> Array:
     lengths = [checks.integer("shape", length, 0) for length in (shape if np.iterable(shape) else [shape])]
     sample = np.empty(0, dtype)  # It settles what "U" or a subarray dtype means.
     if sample.dtype.hasobject:
@@ -27,9 +28,7 @@ def _new(shape: Any, dtype: Any, order: Any, zeroed: bool = False, filling: bool
     if not heap.sharing:
         return np.zeros(lengths, sample.dtype, order)
     nbytes = math.prod(lengths) * sample.itemsize
-    lease = (
-        heap.allocate_to_fill(nbytes, shared=True) if filling else heap.allocate(nbytes, shared=True, zeroed=zeroed)[0]
-    )
+    lease, _ = heap.allocate(nbytes, shared=True, zeroed=zeroed)
     return np.ndarray(lengths, sample.dtype, lease, order=order)
 
 
@@ -60,13 +59,19 @@ async def share(array: ArrayLike, /) -> Array:
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError("share() would drop this array's mask. Share its .data and .mask, and join them in np.ma.array")
     source = np.asarray(array)
-    return _copy(source) if source.nbytes <= LOOP_BUDGET else await asyncio.to_thread(_copy, source)
-
-
-def _copy(source: Array) -> Array:
-    copy = _new(source.shape, source.dtype, "F" if source.flags.fnc else "C", filling=True)
-    np.copyto(copy, source)
+    # Made here and not on the thread: without the GIL, an object is freed only once the thread that made it runs.
+    copy = _new(source.shape, source.dtype, "F" if source.flags.fnc else "C")
+    if source.nbytes <= LOOP_BUDGET:
+        np.copyto(copy, source)
+    else:
+        await asyncio.to_thread(_fill, copy, source)
     return copy
+
+
+def _fill(copy: Array, source: Array) -> None:
+    if heap.sharing:
+        _os.touch_pages(copy.ctypes.data, copy.nbytes)
+    np.copyto(copy, source)
 
 
 def is_shared(array: object, /) -> bool:
