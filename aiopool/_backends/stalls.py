@@ -36,7 +36,7 @@ class StallWatch:
     """
 
     def __init__(self) -> None:
-        self.resting = True  # No look is due. Whoever hands a job to a worker then calls `wake`.
+        self.resting = True  # The last look saw no job. Whoever hands a job to a worker then calls `wake`.
         self._has_gil = getattr(sys, "_is_gil_enabled", lambda: True)
         self._looked_at = perf_counter()
         self._workers: dict[int, float] = {}  # Readings of CPU clocks. An idle worker's stays true.
@@ -64,7 +64,7 @@ class StallWatch:
         suspects = running | {seat: self._ended.pop(seat) for seat in active if seat in self._ended}
         self._workers = workers | _read(seat.cpu_clock for seat in active)
         self._loops = readings = _read(clock for _, clock in (*running.values(), *suspects.values()))
-        self._looked_at, self.resting = now, not busy
+        self._looked_at, self.resting = now, not (busy and running)
 
         late = now - since - TICK
         if late < 0.8 * sys.getswitchinterval():
@@ -76,18 +76,18 @@ class StallWatch:
             if loop in loops and loop in readings and (clock := seat.cpu_clock) in self._workers:
                 leads.setdefault(name, -2 * (readings[loop] - loops[loop]))
                 leads[name] += self._workers[clock] - workers.get(clock, 0.0)
-        if any(lead > 0.4 * late and name not in self._reported for name, lead in leads.items()):
+        if any(lead > _telling(late) and name not in self._reported for name, lead in leads.items()):
             self._judge(leads, {seat.cpu_clock: name for seat, (name, _) in running.items()}, late)
 
     def _judge(self, leads: dict[str, float], running: dict[int | None, str], late: float) -> None:
         for clock in _advancing(running):
             leads.pop(running[clock], None)
             self._blame[running[clock]] = -_CREDIT
-        names = [name for name, lead in leads.items() if lead > 0.1 * late]
+        names = [name for name, lead in leads.items() if lead > _telling(late) / 4]
         names = [name for name in names if self._blame.get(name, 0.0) >= 0] or names
         for name in names:
-            if leads[name] > 0.4 * late:
-                self._accuse(name, late if len(names) == 1 else _SHARE_IF_UNSURE * late)
+            if leads[name] > _telling(late):
+                self._accuse(name, min(late, leads[name]) * (1 if len(names) == 1 else _SHARE_IF_UNSURE))
 
     def _accuse(self, name: str, seconds: float) -> None:
         self._blame[name] = self._blame.get(name, 0.0) + seconds
@@ -96,6 +96,11 @@ class StallWatch:
             _log.warning(
                 '%s holds the GIL on a worker thread, which stalls the event loop. Run it with backend="process".', name
             )
+
+
+def _telling(late: float) -> float:
+    """Return the CPU time that points to a job. On a busy machine, it is a small part of a long stall."""
+    return min(0.4 * late, _ENOUGH / 2)
 
 
 def _suspect(job: Job) -> _Suspect:
@@ -115,8 +120,12 @@ def _read(clocks: Iterable[int | None]) -> dict[int, float]:
 
 def _advancing(clocks: Iterable[int | None]) -> list[int]:
     """Hold the GIL for a moment, and return the CPU clocks that go on regardless."""
+    start = perf_counter()
     before = _read(clocks)
     end = perf_counter() + _PROBE
     while perf_counter() < end:
         pass
-    return [clock for clock, reading in _read(before).items() if reading - before[clock] > 0.8 * _PROBE]
+    after = _read(before)
+    if perf_counter() - start > sys.getswitchinterval() / 2:  # The GIL may have been taken from us meanwhile.
+        return []
+    return [clock for clock, reading in after.items() if reading - before[clock] > 0.8 * _PROBE]

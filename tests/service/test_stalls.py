@@ -8,7 +8,7 @@ from itertools import repeat
 import numpy as np
 import pytest
 
-from ..support import PATIENCE
+from ..support import PATIENCE, until
 
 has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
 needs_gil = pytest.mark.skipif(not has_gil, reason="without a GIL nothing stalls")
@@ -32,7 +32,9 @@ def numpy_work():
 
 
 def hashing():
-    hashlib.pbkdf2_hmac("sha256", b"", b"", 1_000_000)
+    end = time.monotonic() + WHILE
+    while time.monotonic() < end:
+        hashlib.pbkdf2_hmac("sha256", b"", b"", 200_000)
 
 
 def sleeping():
@@ -76,6 +78,7 @@ async def test_pure_python_is_reported_once(threads, caplog):
 async def test_one_long_c_call_on_an_idle_pool_is_reported_the_first_time(threads, caplog):
     await threads.schedule(one_c_call, c_call_of(0.3))
     await threads.schedule(time.sleep, 0.05)  # The next look comes while an innocent job runs.
+    await until(lambda: caplog.messages)
     assert_blames(caplog, one_c_call)
 
 
@@ -97,7 +100,8 @@ async def test_the_body_of_a_parallel_for_is_reported_by_its_own_name(threads, c
 
 @needs_gil
 async def test_a_job_that_released_the_gil_is_not_blamed_for_its_neighbour(threads, caplog):
-    await repeat_until_warned(caplog, lambda: asyncio.gather(threads.submit(hashing), threads.submit(pure_python)))
+    calls = (lambda: threads.schedule(hashing)), (lambda: threads.schedule(pure_python))
+    await asyncio.gather(*(repeat_until_warned(caplog, call) for call in calls))
     assert_blames(caplog, pure_python)
 
 
