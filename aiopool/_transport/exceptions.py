@@ -53,7 +53,7 @@ class _Link(NamedTuple):
 
 def _builtin_base(cls: type[BaseException]) -> Any:
     """Return the built-in class whose reducer ``cls`` inherits, or ``None`` if it has its own."""
-    base = next(ancestor for ancestor in cls.__mro__ if ancestor.__module__ == "builtins" and _is_error(ancestor))
+    base: Any = next(ancestor for ancestor in cls.__mro__ if ancestor.__module__ == "builtins" and _is_error(ancestor))
     return base if cls.__reduce__ is base.__reduce__ and cls.__reduce_ex__ is base.__reduce_ex__ else None
 
 

@@ -32,8 +32,9 @@ import aiopool
 ROUNDS = 10  # Each has new loops, and ends with a look at memory and descriptors.
 PATIENCE = 60  # Seconds without an outcome after which a job counts as lost.
 GRACE = 0.01
+JOBS_PER_KILL = 400
 MEMORY_SLACK = 24 << 20  # Bytes by which allocators may wander.
-DESCRIPTOR_SLACK = 8  # Arenas of shared memory come and go.
+DESCRIPTOR_SLACK = 4
 
 # How often each kind of job is drawn.
 THREAD_KINDS = {"quick": 970, "raise": 10, "nap": 5, "async": 10, "polite": 2}
@@ -184,7 +185,13 @@ class Chaos:
                 os._exit(1)  # A pool that has lost a job may not close.
 
     def kill_at_random(self, rng, done):
-        while not done.wait(rng.expovariate(10)):
+        due = 0  # In outcomes and not in seconds, or a slow machine would do nothing but replace workers.
+        while not done.wait(rng.uniform(0, 0.02)):
+            with self.lock:
+                ended = self.outcomes.total()
+            if ended < due:
+                continue
+            due = ended + rng.expovariate(1 / JOBS_PER_KILL)
             with contextlib.suppress(psutil.NoSuchProcess, IndexError):
                 template = rng.choice(psutil.Process().children())
                 victim = template if rng.random() < 0.02 else rng.choice(template.children())
@@ -193,6 +200,7 @@ class Chaos:
                 victim.send_signal(signal.SIGKILL)
 
     def play_round(self, rng, numbers, loops):
+        self.mourned.clear()  # The system reuses process ids.
         done, share = threading.Event(), -(-len(numbers) // loops)
         with ThreadPoolExecutor(loops + 1) as threads:
             killer = threads.submit(self.kill_at_random, random.Random(rng.random()), done)
@@ -241,9 +249,13 @@ def footprint(pool):
     asyncio.run(pool.start())
     time.sleep(0.05)
     gc.collect()
-    me = psutil.Process()
-    memory = me.memory_info()
-    return memory.rss - memory.shared + pool.stats().shared_bytes, me.num_fds()
+    memory = psutil.Process().memory_info()
+    # Arenas of shared memory come and go with the load, so they are counted by the bytes in use.
+    descriptors = 0
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            descriptors += "memfd:" not in os.readlink(f"/proc/self/fd/{fd}")
+    return memory.rss - memory.shared + pool.stats().shared_bytes, descriptors
 
 
 def main():

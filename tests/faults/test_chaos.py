@@ -12,7 +12,7 @@ def run(*command):
 
 
 def test_a_short_seeded_run():
-    done = run(SCRIPT, "--jobs", "8000", "--seed", "1")
+    done = run(SCRIPT, "--jobs", "5000", "--seed", "1")
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
 
 

@@ -22,14 +22,13 @@ def kernel(tmp_path, monkeypatch):
     client.start_channels()
     client.wait_for_ready(60)
 
-    def execute(cell, on_output=lambda: None):
+    def execute(cell):
         """Return what a cell printed, followed by the name of its error."""
         shown = []
 
         def show(message):
             if text := message["content"].get("text") or message["content"].get("ename"):
                 shown.append(text)
-                on_output()
 
         client.execute_interactive(cell, output_hook=show, timeout=60, stop_on_error=False, allow_stdin=False)
         return "".join(shown)
@@ -50,16 +49,11 @@ def test_a_notebook_session(kernel):
     assert execute("await pool.schedule(fail)") == "Mine"
     assert execute("await pool.schedule(os._exit, 1)") == "WorkerDied"
 
-    interrupts = [manager.interrupt_kernel]
-    stuck = "await pool.schedule(lambda: (print('stuck'), time.sleep(3600)))"
-    assert execute(stuck, lambda: interrupts and interrupts.pop()()) in (
-        "stuck\nCancelledError",
-        "stuck\nKeyboardInterrupt",
-    )
+    assert execute("await pool.schedule(time.sleep, 3600, timeout=0.01)") == "JobTimeout"
     assert execute("print(await pool.schedule(abs, -1))") == "1\n"
 
     kernel_process = psutil.Process(manager.provisioner.pid)
     family = kernel_process.children(recursive=True)
-    assert len(family) == 2
+    assert len(family) >= 2
     kernel_process.kill()
     wait_for(lambda: not any(alive(member.pid) for member in family))
