@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import math
 import mmap
 import os
@@ -13,7 +14,8 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from io import FileIO
 from typing import Any, Protocol, TypeVar
 
@@ -129,13 +131,33 @@ class Watchlist:
         self._close()
 
 
-def lock_byte(fd: int, offset: int) -> None:
-    """Take a lock that other processes respect and that the kernel frees if this one dies."""
-    fcntl.lockf(fd, fcntl.LOCK_EX, 1, offset)
+# A lock in shared memory that the kernel frees if its holder dies
+
+MUTEX_BYTES = 64  # More than any pthread_mutex_t.
+
+if LINUX:
+    _robust = (ctypes.c_long * 2)()  # A pthread_mutexattr_t.
+    _libc.pthread_mutexattr_init(_robust)
+    _libc.pthread_mutexattr_setpshared(_robust, 1)
+    _libc.pthread_mutexattr_setrobust(_robust, 1)
 
 
-def unlock_byte(fd: int, offset: int) -> None:
-    fcntl.lockf(fd, fcntl.LOCK_UN, 1, offset)
+def make_mutex(address: int) -> None:
+    if LINUX:
+        _libc.pthread_mutex_init(ctypes.c_void_p(address), _robust)
+
+
+def mutex(address: int, fd: int, offset: int) -> tuple[Callable[[], object], Callable[[], object]]:
+    """Return the lock and unlock calls of a mutex that is mapped at ``address`` from that place in a file."""
+    if not LINUX:  # A file lock costs ten times as much.
+        return partial(fcntl.lockf, fd, fcntl.LOCK_EX, 1, offset), partial(fcntl.lockf, fd, fcntl.LOCK_UN, 1, offset)
+    pointer = ctypes.c_void_p(address)
+
+    def lock() -> None:
+        if _libc.pthread_mutex_lock(pointer) == errno.EOWNERDEAD:
+            _libc.pthread_mutex_consistent(pointer)
+
+    return lock, partial(_libc.pthread_mutex_unlock, pointer)
 
 
 # Shared memory
@@ -253,7 +275,9 @@ def numa_cpus(node: int) -> set[int]:
 def tune_thread(name: str, cpus: Collection[int] | None, nice: int | None) -> None:
     """Name, pin and deprioritise the calling thread. Threads and processes that it starts inherit this."""
     if LINUX:
-        _libc.prctl(_PR_SET_NAME, name.encode(errors="replace")[:15], 0, 0, 0)
+        head, _, tail = name.rpartition("-")  # The kernel keeps 15 bytes, and the tail tells workers apart.
+        short = head.encode()[: 14 - len(tail)].decode(errors="ignore")
+        _libc.prctl(_PR_SET_NAME, f"{short}-{tail}".encode(), 0, 0, 0)
         if cpus:
             os.sched_setaffinity(0, cpus)
     # Only Linux keeps a nice value for each thread.

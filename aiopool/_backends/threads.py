@@ -77,7 +77,7 @@ class ThreadEngine(Engine):
 
     def _prepare(self, seat: ThreadSeat) -> None:
         config = self.config
-        _os.tune_thread(f"{config.name[:11]}-t{seat.index}", config.cpus, config.nice)
+        _os.tune_thread(f"{config.name}-t{seat.index}", config.cpus, config.nice)
         seat.cpu_clock = _os.cpu_clock()
         if config.initializer is not None:
             settle(config.initializer())

@@ -34,6 +34,8 @@ def importable(name: Any) -> bool:
 
 
 def _findable(name: str, module: ModuleType) -> bool:
+    if name.partition(".")[0] == "aiopool":
+        return True  # Without looking: a worker that has no descriptor left must still be able to say so.
     package, _, _ = name.rpartition(".")
     if package and not importable(package):
         return False

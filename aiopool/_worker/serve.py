@@ -39,7 +39,7 @@ class ProcessWorker(context.Worker):
             os.set_inheritable(fd, False)
         self._jobs, self._tickets = (_os.private(FileIO(fd, "r")) for fd in fds[:2])
         _os.die_with(fds[2])
-        _os.tune_thread(f"{settings.name[:11]}-p{index}", None, None)
+        _os.tune_thread(f"{settings.name}-p{index}", None, None)
         self._settings = settings
         results, control = _os.private(FileIO(fds[3], "w")), _os.private(socket.socket(fileno=fds[4]))
         self._channel = heap.allocator = Channel(results, control)

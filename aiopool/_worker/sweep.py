@@ -10,7 +10,7 @@ from time import perf_counter
 from types import CoroutineType
 from typing import Any, cast
 
-from .. import _mutex
+from .. import _os
 from .._scheduler import ranges
 from .._transport import codec, functions, heap, segments
 from .._transport.parcel import Parcel
@@ -49,12 +49,12 @@ class SharedTable(Table):
     def __init__(self, rows: int, lease: Lease | None = None) -> None:
         length = ranges.table_length(rows)
         if lease is None:
-            lease = heap.allocate(_mutex.MUTEX_BYTES + 8 * length)[0]
+            lease = heap.allocate(_os.MUTEX_BYTES + 8 * length)[0]
             heap.local.sizes[lease.key] = 0  # It is not the user's data.
-            _mutex.make_mutex(lease.address)
+            _os.make_mutex(lease.address)
         self.lease = lease
-        self.cells = cast(MutableSequence[int], memoryview(lease).cast("B")[_mutex.MUTEX_BYTES :].cast("q")[:length])
-        self.lock, self.unlock = _mutex.mutex(lease.address, lease.arena.fd, lease.arena.offset(lease.key))
+        self.cells = cast(MutableSequence[int], memoryview(lease).cast("B")[_os.MUTEX_BYTES :].cast("q")[:length])
+        self.lock, self.unlock = _os.mutex(lease.address, lease.arena.fd, lease.arena.offset(lease.key))
 
 
 class Sweep:
