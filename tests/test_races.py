@@ -20,7 +20,7 @@ def fail_by_turns(first, second):
 
 async def test_workers_that_fail_to_start_by_turns_still_fail_the_call(backend, make_gate, monkeypatch):
     first, second = make_gate(), make_gate()
-    monkeypatch.setattr("aiopool._backends.engine._RETRY_AFTER", 0.05)
+    monkeypatch.setattr("aiopool._backends.roster._RETRY_AFTER", 0.05)
     pool = aiopool.Pool(2, 2, backend, initializer=functools.partial(fail_by_turns, first, second))
     call = pool.submit(abs, 1)
     await first.entered()

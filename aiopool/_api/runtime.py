@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import atexit
-import concurrent.futures
 import logging
 import os
 import threading
@@ -15,6 +14,7 @@ from .. import _os
 from .._backends.config import Backend, Config
 from .._backends.engine import Engine
 from .._backends.jobs import Spec
+from .._backends.roster import promise
 from .._backends.seats import Span, State
 from .._backends.supervisor import Supervisor
 from .._backends.threads import ThreadEngine
@@ -45,8 +45,7 @@ class Runtime:
         self.tables: dict[object, Any] = {}  # Its tables that are not in use. Whoever pops one owns it.
         self.timelines: tuple[list[Span], ...] = ()  # Under self._lock.
         self.closing = False  # Set under self._lock.
-        self.closed: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self.closed.set_running_or_notify_cancel()
+        self.closed = promise()
         self._hurry = False  # The interpreter is exiting.
         self._lock = threading.RLock()
 

@@ -44,4 +44,5 @@ async def see_out(job: asyncio.Future[Any], cancellation: asyncio.CancelledError
         task = asyncio.current_task()
         if isinstance(job.stop, PoolClosed) and task is not None and not task.cancelling():
             raise job.stop from None  # Nobody cancelled the caller, so it must not look as if somebody had.
+    del job  # The traceback holds this frame, and the caller's task holds that.
     raise cancellation

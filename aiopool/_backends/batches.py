@@ -44,7 +44,7 @@ class BatchEngine(Engine):
         self._by_fd: dict[int, Child] = {}  # By result pipe.
         self._batched = 0  # Workers that may have tickets left.
         self._batch_size = _BATCH_SIZE  # Smaller while jobs are too large for a full batch.
-        super().__init__(host, size)
+        super().__init__(host)
 
     def _release(self, child: Child, now: float) -> None:
         """Find something to do for a child whose batch has ended."""

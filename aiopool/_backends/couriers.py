@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import queue
 import threading
 from collections.abc import Callable
+
+# Seconds that an idle courier stays. Without the GIL, what a sleeping thread made is not freed until it wakes or ends.
+_LINGER = 1.0
 
 
 class Couriers:
@@ -33,11 +37,24 @@ class Couriers:
         task()
 
     def _serve(self) -> None:
-        while (task := self._tasks.get()) is not None:
-            task()
+        while (task := self._next()) is not None:
+            try:
+                task()
+            except BaseException:
+                logging.getLogger("aiopool").exception("Error on a courier's thread")
             del task
             with self._lock:
                 self._unfinished -= 1
+
+    def _next(self) -> Callable[[], None] | None:
+        while True:
+            try:
+                return self._tasks.get(timeout=_LINGER)
+            except queue.Empty:
+                with self._lock:
+                    if self._unfinished < len(self._threads) and not self._closed:
+                        self._threads.remove(threading.current_thread())
+                        return None
 
     def close(self) -> None:
         with self._lock:

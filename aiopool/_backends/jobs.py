@@ -79,6 +79,17 @@ class Job:
         self.fn, self.args, self.spec, self.context, self.queued_at = fn, args, spec, context, perf_counter()
         self.seat = self.stop = self.value = self.error = None
 
+    def is_waiting(self) -> bool:
+        return self in self.spec.waiting
+
+    def claim(self) -> bool:
+        """Take a job that has not started. Of all who try, with or without the lock, exactly one succeeds."""
+        try:
+            self.spec.waiting.remove(self)
+        except KeyError:
+            return False
+        return True
+
     def deliver(self) -> None:
         """Hand over the outcome, on the job's loop if it has one. A job that timed out gets a second call."""
         raise NotImplementedError

@@ -22,6 +22,7 @@ from .child import Child, ProcessSeat
 from .engine import Host
 from .jobs import Group, Job, Part, Resident, Spec, label
 from .nursery import Nursery
+from .roster import promise
 from .seats import State
 
 _EXIT_PATIENCE = 2.0  # Seconds that a retired worker gets to flush its files and run its exit handlers.
@@ -51,7 +52,7 @@ class ProcessEngine(BatchEngine):
             child = Child(seat, self._nursery)
         except Exception as problem:
             with self.deciding:
-                self._worker_failed(seat, caused(PoolError(f"Could not start a worker process: {problem}"), problem))
+                self._worker_lost(seat, caused(PoolError(f"Could not start a worker process: {problem}"), problem))
             return
         with self.deciding:
             seat.child = self._by_fd[child.results_fd] = child
@@ -67,10 +68,10 @@ class ProcessEngine(BatchEngine):
                 return
             if failure is not None:
                 self._retire(child, replace=False)
-                self._worker_failed(seat, failure)
+                self._worker_lost(seat, failure)
                 return
             child.ready = True
-            self._worker_ready(seat)
+            self.roster.arrived(seat)
             for resident in self._registered.values():
                 self._add_chore(child, resident, (None,), self._reloaded)
             self._release(child, perf_counter())
@@ -103,8 +104,7 @@ class ProcessEngine(BatchEngine):
                 child.chores = deque(job for job in child.chores if not _loads(job, token))
                 if token not in child.offered and not any(_loads(job, token) for job in child.batch):
                     continue
-                done: concurrent.futures.Future[None] = concurrent.futures.Future()
-                done.set_running_or_notify_cancel()
+                done = promise()
                 on_end = functools.partial(self._forgotten, child, token, done)
                 self._add_chore(child, serve.forget, (token, collect), on_end)
                 if self.scheduler.idle & seat.bit:
@@ -199,6 +199,8 @@ class ProcessEngine(BatchEngine):
                 self._bury(child, value)
             elif value:
                 child.pid, nursery.forked = value, True
+                if child.leaving and child.batch:  # It was to be killed before we knew how.
+                    child.kill()
             else:
                 self._bury(child, None, PoolError(f"Could not fork a worker process: {os.strerror(code)}"))
 
@@ -252,9 +254,9 @@ class ProcessEngine(BatchEngine):
         if not hopeful:
             seat.strikes = 0
             if child.ready:
-                self._rest(seat)
+                self._worker_lost(seat, None)
             else:
-                self._worker_failed(
+                self._worker_lost(
                     seat, error or _death(child, exitcode, "while starting, in `preload` or `initializer`")
                 )
 

@@ -51,7 +51,7 @@ class ThreadEngine(Engine):
 
     def __init__(self, host: Host, size: int) -> None:
         self.seats = [ThreadSeat(self.kind, index, host) for index in range(size)]
-        super().__init__(host, size)
+        super().__init__(host)
         # How to run a job, if not by simply calling it.
         self._invoke: Callable[[ThreadSeat, Job], Any] | None = None
         if self.config.force_serialization:
@@ -71,7 +71,7 @@ class ThreadEngine(Engine):
                 finally:
                     threading.stack_size(before)
         except RuntimeError as problem:
-            self._worker_failed(seat, caused(PoolError(f"Could not start a worker thread: {problem}"), problem))
+            self._worker_lost(seat, caused(PoolError(f"Could not start a worker thread: {problem}"), problem))
         else:
             seat.thread = thread
 
@@ -89,13 +89,13 @@ class ThreadEngine(Engine):
         except BaseException as error:
             seat.close()
             with self.deciding:
-                self._worker_failed(seat, contain(error))
+                self._worker_lost(seat, contain(error))
             return
         with self.deciding:
             if self.ended:
                 self._ring(seat)
             else:
-                self._worker_ready(seat)
+                self.roster.arrived(seat)
                 self._serve(seat, perf_counter())
         try:
             self._work(seat)
