@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,11 @@ from .._transport.parcel import LOOP_BUDGET
 from .._worker.slices import Output, compute, cut
 from . import checks
 from .gang import Call
-from .ranges import check_range, count_blocks
+from .ranges import check_range, count_blocks, parallel_for
 from .stream import Stream
 from .waiting import off_loop
 
-_BLOCK_BYTES = 512 << 10  # Of the largest input, so that numpy's temporaries stay in the cache.
+_BLOCK_BYTES = 1 << 20  # Of the largest input, so that numpy's temporaries stay in the cache.
 _FEWEST_BLOCKS = 16  # A small array may still have a slow function.
 _ROWS_PER_HALO = 8  # Keeps the rows that are computed twice to a quarter.
 _NARROWEST = 128  # Elements. A thinner slice of the last axis wastes most of each cache line that it reads.
@@ -83,6 +84,37 @@ def _store(output: Output, results: list[tuple[int, Array]]) -> None:
         output.store(start, result)
 
 
+async def _collect(output: Output, results: list[tuple[int, Array]]) -> None:
+    if output.array is None:
+        output.make_like(results[0][1])
+    if sum(result.nbytes for _, result in results) > LOOP_BUDGET:
+        await off_loop(_store, output, results)
+    else:
+        _store(output, results)
+
+
+class _Direct:
+    """The body for workers that share our memory. Results that beat the first block's wait for it to set the dtype."""
+
+    def __init__(self, fn: Callable[..., Any], axis: int, output: Output, block: Callable[[int, int], Any]) -> None:
+        self._fn, self._axis, self._output, self._block = fn, axis, output, block
+        self._lock = threading.Lock()
+        self._early: list[tuple[int, Array]] = []  # Under self._lock.
+
+    def __call__(self, start: int, stop: int) -> None:
+        output = self._output
+        if (result := compute(self._fn, self._axis, output, *self._block(start, stop))) is None:
+            return
+        with self._lock:
+            self._early.append(result)
+            if start == 0:
+                output.make_like(result[1])
+            if output.array is None:
+                return
+            results, self._early = self._early, []
+        _store(output, results)
+
+
 async def map_blocks(
     call: Call, fn: Callable[..., Any], arrays: tuple[Any, ...], out: Any, axis: Any, halo: Any, block_size: Any
 ) -> Array:
@@ -93,27 +125,23 @@ async def map_blocks(
     in_process = call.copies and call.engine.kind == "process"
     sources = [_Input(_read_only(array) if call.copies else array, axis, halo) for array in inputs]
     output = Output(out, axis, length)
-    reaches_out = not call.copies or (in_process and out is not None and shared_lease(out) is not None)
+    for array, source in zip(inputs, sources, strict=True):
+        if out is not None and np.may_share_memory(array, out):
+            await off_loop(source.protect, out, rows)
 
-    def blocks() -> Iterator[tuple[Any, ...]]:
+    def block(start: int, stop: int) -> tuple[Any, ...]:
+        return start, stop, min(start, halo), *[source.block(start, stop) for source in sources]
+
+    if length and not call.copies:  # Workers can cut their own slices, so the loop has no part to play.
+        await parallel_for(call, length, _Direct(fn, axis, output, block), (), None, rows, with_id=False)
+    else:
         # Without `out`, even an empty input needs one call, to learn the output's dtype and other axes.
-        for start in range(0, length or int(out is None), rows):
-            stop = min(start + rows, length)
-            yield start, stop, min(start, halo), *[source.block(start, stop) for source in sources]
-
-    body = functools.partial(compute, fn, axis, output if reaches_out else None)
-    async with Stream(call, body, blocks(), star=True, ordered=out is None) as stream:
-        stream.gang.track(length, lambda: min(stream.done * rows, length))
-        for array, source in zip(inputs, sources, strict=True):
-            if out is not None and np.may_share_memory(array, out):
-                await off_loop(source.protect, out, rows)
-        while (run := await stream.take()) is not None:
-            results = [result for result in run[1] if result is not None]
-            if output.array is None:
-                output.make_like(results[0][1])
-            if sum(result.nbytes for _, result in results) > LOOP_BUDGET:
-                await off_loop(_store, output, results)
-            else:
-                _store(output, results)
+        blocks = (block(start, min(start + rows, length)) for start in range(0, length or int(out is None), rows))
+        reaches_out = in_process and out is not None and shared_lease(out) is not None
+        body = functools.partial(compute, fn, axis, output if reaches_out else None)
+        async with Stream(call, body, blocks, star=True, ordered=out is None) as stream:
+            stream.gang.track(length, lambda: min(stream.done * rows, length))
+            while (run := await stream.take()) is not None:
+                await _collect(output, [result for result in run[1] if result is not None])
     assert output.array is not None
     return output.array

@@ -19,7 +19,9 @@ from .stream import Stream
 
 NOTHING: Any = object()
 _REDUCE_BLOCKS = 128  # Enough to balance a large machine, and few enough that `combine` costs little.
-_REDUCE_BLOCK_SIZE = 1 << 17  # Larger blocks leave the cache, so a long range gets more blocks,
+_LONG_RANGE = 1 << 19  # From here on the body is probably numpy, for which small blocks are slow on threads.
+_LONG_RANGE_BLOCKS = 32
+_REDUCE_BLOCK_SIZE = 1 << 17  # Larger blocks leave the cache, so a very long range gets more blocks,
 _MOST_REDUCE_BLOCKS = 4096  # up to this many.
 _BLOCKS_PER_BORROWED_WORKER = 8
 _BRIEF = 60e-6  # Seconds: about what it costs to wake a worker and hear back from it.
@@ -155,7 +157,9 @@ async def parallel_reduce(
     if not total and initial is NOTHING:
         raise ValueError("parallel_reduce over an empty range (total=0) needs an initial value")
     if size is None:
-        size = min(count_blocks(total, _REDUCE_BLOCKS), _REDUCE_BLOCK_SIZE)
+        size = min(
+            count_blocks(total, _REDUCE_BLOCKS if total < _LONG_RANGE else _LONG_RANGE_BLOCKS), _REDUCE_BLOCK_SIZE
+        )
         size = max(size, count_blocks(total, _MOST_REDUCE_BLOCKS), 1)
     folded = initial
 

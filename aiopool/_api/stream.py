@@ -227,7 +227,7 @@ class Stream:
             self._backlog.extendleft([(start + half, items[half:]), (start, items[:half])])
         else:
             results, failed, full, seconds = reply if failure is None else ([Raised(failure)], True, False, 0)
-            if journal is not None:
+            if journal is not None and len(results) < journal.begun:
                 results = journal.read(self._name) + results
                 failed = Raised in map(type, results)
             if len(results) < len(items):

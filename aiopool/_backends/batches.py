@@ -42,6 +42,7 @@ class BatchEngine(Engine):
         self.seats = [ProcessSeat(index) for index in range(size)]
         self._couriers = Couriers(host.config.name, size)
         self._by_fd: dict[int, Child] = {}  # By result pipe.
+        self._latest: Child | None = None  # Who was last sent a batch.
         self._batched = 0  # Workers that may have tickets left.
         self._batch_size = _BATCH_SIZE  # Smaller while jobs are too large for a full batch.
         super().__init__(host)
@@ -90,6 +91,14 @@ class BatchEngine(Engine):
 
     def _on_readable(self, port: Port, watchlist: _os.Watchlist) -> None:
         port.heartbeat = True
+        # With one worker busy there is no need to ask which has answered.
+        only = self._latest
+        if (
+            only is not None
+            and self.scheduler.idle | only.seat.bit == self.scheduler.everyone
+            and self._collect(only, port)
+        ):
+            return
         for fd, _ in watchlist.poll(0, 16):
             if (child := self._by_fd.get(fd)) is not None:
                 self._collect(child, port)
@@ -194,6 +203,7 @@ class BatchEngine(Engine):
                 child.tickets_in.write(bytes(len(batch) - 1))
             child.sent_at, child.surroundings = perf_counter(), shipment.surroundings
             child.jobs.write(message)
+            self._latest = child
         except ConnectionError:  # It has died. Its burial will find that none of these began.
             pass
         except (OSError, MemoryError) as problem:
@@ -314,19 +324,20 @@ class BatchEngine(Engine):
                 if kind > protocol.OUTCOME:
                     self._take_note(child, kind, body)
                     continue
-                job, end, leases = batch.popleft(), finish, None
-                job.spec.waiting.discard(job)
+                job, end, leases, sizes = batch.popleft(), finish, None, None
+                spec = job.spec
+                spec.waiting.discard(job)
                 child.serial += 1
-                sizes: list[int] = []
                 if kind == protocol.OUTCOME:
                     body, leases, sizes = self._open_outcome(child, job, body)
-                if (child.cargo or sizes) and (group := job.spec.group) is not None:
-                    group.weight = sum(sizes) + (child.cargo[job].size if job in child.cargo else 0)
-                if child.cargo:
-                    child.cargo.pop(job, None)
-                tally = seat.account(job, start, end)
-                tally.cost, tally.result_sizes = min(end - start + tally.cost, 8 * (end - start)) / 2, sizes
-                if (not job.spec.plain or type(job.fn) is Resident) and self._end_special(child, job, body):
+                if child.cargo or sizes:
+                    cargo = child.cargo.pop(job, None)
+                    if spec.group is not None:
+                        spec.group.weight = sum(sizes or ()) + (cargo.size if cargo else 0)
+                tally, took = seat.account(job, start, end), end - start
+                # It forgets a slow job quickly, as that was more likely a busy machine than a change of habit.
+                tally.cost, tally.result_sizes = 4 * took if tally.cost > 7 * took else (took + tally.cost) / 2, sizes
+                if (spec.group is not None or type(job.fn) is Resident) and self._end_special(child, job, body):
                     continue
                 child.jobs_done += 1
                 replies.append((job, body, leases))

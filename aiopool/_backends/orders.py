@@ -54,6 +54,9 @@ class Shipment:
         self.orders.append((target, arguments, extras))
 
     def _pack(self, job: Job, value: object) -> Wire:
+        if (plain := codec.pack_plain(value)) is not None:
+            self.budget -= len(plain)
+            return plain
         parcel = codec.pack(value, Parcel(budget=self.budget))
         wire = parcel.wire
         if type(wire) is bytes:

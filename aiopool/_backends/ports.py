@@ -40,6 +40,11 @@ class Port(Lane[Job]):
             return
         self._finished.append(job)
         if not self._poked:
+            self.poke()
+
+    def poke(self) -> None:
+        """Wake the loop. That takes a while, so whoever is about to `post` may do it ahead."""
+        if self.loop is not None and not self._poked:
             self._poked = True
             try:
                 self.loop.call_soon_threadsafe(self._drain, context=self._context)

@@ -34,7 +34,7 @@ class Tally:
         self.run_time = self.wait_time = 0.0
         # What a worker process's next job of this function will probably take, and return through shared memory.
         self.cost = math.inf
-        self.result_sizes: list[int] = []
+        self.result_sizes: list[int] | None = None
 
     def count(self, failure: BaseException | None) -> None:
         if failure is None:
@@ -96,7 +96,7 @@ class Seat:
         self.last_tally = Tally(OTHER)
 
     def tally(self, job: Job) -> Tally:
-        return self.tallies[label(job)]
+        return self.last_tally if job.fn is self.last_fn else self.tallies[label(job)]
 
     def note_steals(self, times: list[float]) -> None:
         """Count the ranges that a runner took from its fellows. On a timeline, they are spans with no name."""

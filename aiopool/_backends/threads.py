@@ -131,11 +131,13 @@ class ThreadEngine(Engine):
                     job.error = contain(_without_this_frame(error))
                 value = scope = None
             end = perf_counter()
+            port: Any = job.queue.lane
+            if not scheduler.ready:
+                port.poke()
             seat.account(job, start, end)
             if end - start > LONG_JOB:
                 self._stalls.ended_long(seat, job)
 
-            port: Any = job.queue.lane
             if not (owed := port.loop is not None):  # Its callbacks run here, and we are not free until they return.
                 port.post(job)
                 end = perf_counter()

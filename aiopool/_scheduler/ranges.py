@@ -6,8 +6,8 @@ from collections.abc import MutableSequence, Sequence
 from typing import Any, NamedTuple
 
 # Seconds. Long enough to bury a claim and a call, and short enough that numpy's temporaries stay in the cache.
-_BLOCK_TIME = 0.0015
-_CLAIM_TIME = 4e-6  # What it costs us to claim and size a block.
+_BLOCK_TIME = 0.001
+_CLAIM_TIME = 8e-6  # What it costs us to claim and size a block.
 _OVERHEAD = 0.025  # The share of a call's time that we will spend on having more blocks.
 _NOISE = 0.05  # A difference in time smaller than this share may be chance.
 _NOTABLE = 100e-6  # A fixed cost for each call above which blocks are kept few.
@@ -61,11 +61,9 @@ class Sizer:
 
         wanted = max(_BLOCK_TIME, fixed / _OVERHEAD) / self._unit
         # Cheap units may be followed by dear ones, so no block covers much of the range unless cuts cost too much.
-        cuts = (
-            max(self._expected, self.spent)
-            * _OVERHEAD
-            / (min(fixed, _NOTABLE) * (self._crowding - 1) + fixed + _CLAIM_TIME)
-        )
+        # A small fixed cost is lost in the noise of the fits, but shows in the time of the smallest block.
+        small = min(self._fastest, 2 * _CLAIM_TIME) * self._crowding
+        cuts = max(self._expected, self.spent) * _OVERHEAD / (max(fixed, small) + _CLAIM_TIME)
         wanted = min(wanted, self._share / min(max(cuts, 1), _FINEST) + 1)
         # Each step up costs a call, so take long steps once two estimates agree that calls are dear.
         growth = 512 if fixed > _NOTABLE and len(self._fits) > 1 else 8

@@ -22,7 +22,7 @@ from .segments import Arena, Lease
 _SMALLEST_ARENA = 16 << 20  # Bytes of address space. Each further arena of a size doubles the number of its slots.
 _CHECKED_SIZE = 32 << 20  # Bytes. From here on, asking how much memory is left costs little beside the pages.
 _CLEARED_SIZE = 256 << 10  # Bytes. Up to here, clearing a used slot is cheaper than faulting in a new one.
-_KEEP_WARM = 2.0  # Seconds that a freed slot keeps its pages. Fresh pages cost ten times a copy into warm ones.
+_KEEP_WARM = 4.0  # Seconds that a freed slot keeps its pages. Fresh pages cost ten times a copy into warm ones.
 _JANITOR_NAP = 0.5
 
 

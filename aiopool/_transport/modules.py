@@ -88,7 +88,7 @@ def has_name(value: Any) -> bool:
 
 
 def reduce_module(module: ModuleType, parcel: object) -> Any:
-    if importable(module.__name__):
+    if sys.modules.get(module.__name__) is module and importable(module.__name__):
         return load, (module.__name__,)
     if module.__name__ in ("__main__", "__mp_main__"):
         raise TypeError("the __main__ module itself cannot be sent to a worker; name its functions directly")

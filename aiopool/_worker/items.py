@@ -36,6 +36,8 @@ class Journal:
         # Mark 0 counts the items that have begun. Mark n is where the n-th pickle ends.
         self._marks, self._pickles = memory[:_MARKS_BYTES].cast("I"), memory[_MARKS_BYTES:_JOURNAL_BYTES]
         self._used = 0
+        # In the worker, the same results while they are all atoms. One pickle of them is far quicker to read.
+        self.atoms: list[Any] | None = []
 
     def __reduce__(self) -> Any:
         return Journal, (self._lease,)
@@ -54,15 +56,22 @@ class Journal:
     def advance(self, results: list[Any]) -> bool:
         """Move the last item's result here and begin the next item. Returns false if that result does not fit."""
         marks = self._marks
+        begun = marks[0]
         if results:
             value = results[0]
-            data = pickle.dumps(value, 5) if type(value) in _ATOMS else _pack_small(value)
-            if data is None or (end := self._used + len(data)) > len(self._pickles):
+            atom = type(value) in _ATOMS
+            data = pickle.dumps(value, 5) if atom else _pack_small(value)
+            start = self._used
+            if data is None or (end := start + len(data)) > _JOURNAL_BYTES - _MARKS_BYTES:
                 return False
-            self._pickles[self._used : end] = data
-            self._used = marks[marks[0]] = end
-            results.clear()
-        marks[0] += 1
+            self._pickles[start:end] = data
+            self._used = marks[begun] = end
+            del results[0]
+            if not atom:
+                self.atoms = None
+            elif self.atoms is not None:
+                self.atoms.append(value)
+        marks[0] = begun + 1
         return True
 
     def read(self, name: str) -> list[Any]:
@@ -92,8 +101,8 @@ def run_items(
 ) -> tuple[list[Any], bool, bool, float]:
     """Call ``fn`` on items until they, the time or the journal run out.
 
-    Returns the results that are not in the journal, whether any is a `Raised`, whether the journal ran out, and the
-    time taken.
+    Returns the results (at least those that are not in the journal), whether any is a `Raised`, whether the journal
+    ran out, and the time taken.
     """
     results: list[Any] = []
     failed = full = False
@@ -115,6 +124,8 @@ def run_items(
                     break
             if perf_counter() > deadline:
                 break
+        if journal is not None and journal.atoms:
+            results = journal.atoms + results
         return results, failed, full, perf_counter() - began
     finally:
         del results, items, journal  # An error's traceback holds this frame, and would keep them alive in a cycle.

@@ -112,7 +112,7 @@ class ProcessWorker(context.Worker):
 
     def _receive(self) -> Any:
         deadline = perf_counter() + self._settings.spin
-        while perf_counter() < deadline and not self._incoming.poll(0):
+        while not self._incoming.poll(0) and perf_counter() < deadline:
             os.sched_yield()
         if self._untidy and not self._incoming.poll(_TIDY_AFTER):
             self._untidy = False
@@ -150,7 +150,7 @@ class ProcessWorker(context.Worker):
         wire: Wire = b""
         if value is not None:
             try:
-                wire = codec.pack(value, Parcel(reply=True)).wire
+                wire = codec.pack_plain(value) or codec.pack(value, Parcel(reply=True)).wire
             except BaseException as problem:
                 error_instead = codec.failure(f"pickle the job's result, a {type(value).__qualname__}", problem)
                 succeeded, wire = False, codec.pack(Raised(error_instead), Parcel(reply=True, remote=True)).wire

@@ -1,10 +1,13 @@
 """Single calls and fan-out."""
 
 import asyncio
+from unittest import mock
+
+from aiopool._backends.seats import Seat
 
 from . import jobs
 from .harness import BACKENDS, Row, benchmark
-from .peers import contestants, each, fan_out, our_pool, stdlib_executor
+from .peers import apart, contestants, each, fan_out, our_pool, stdlib_executor
 
 
 @benchmark(backend=BACKENDS)
@@ -27,12 +30,29 @@ async def fan_out_no_ops(bench, backend):
     async with contestants(backend) as (pool, peers):
         # ``plain`` lets both of our calls share one race.
         schedule, others, submit = await bench.race(
-            turn(pool.schedule), each(peers, turn), plain=turn(pool.submit), rounds=3, unit="/s", warm_up=False
+            turn(pool.schedule), each(peers, turn), plain=turn(pool.submit), rounds=5, unit="/s", warm_up=False
         )
     targets = {"thread": (3, 7), "process": (5, 8)}[backend]
+    others, glued = apart(others)
     name = f"{backend} fan-out of {count:,} no-ops"
     yield Row(f"{name}, schedule", schedule, others, unit="/s", target=targets[0])
     yield Row(f"{name}, submit", submit, others, unit="/s", target=targets[1], headline=True)
+    yield Row(f"{name}, submit, against callbacks", submit, glued, unit="/s", target=1)
+
+
+@benchmark
+async def accounting(bench):
+    """What `stats` costs where jobs are cheapest, against the same pool with its counting taken out."""
+    count = bench.size(10_000, 100)
+
+    async def uncounted():
+        with mock.patch.object(Seat, "account", lambda seat, job, start, end: None):
+            return await counted()
+
+    async with our_pool("thread") as pool:
+        counted = bench.timed(lambda: fan_out(pool.submit, jobs.echo, count), expect=list(range(count)))
+        figures = await bench.race(counted, {"no counters": uncounted}, rounds=31)
+    yield Row(f"thread fan-out of {count:,} no-ops with statistics", *figures, at_most=1.1)
 
 
 @benchmark(backend=BACKENDS)

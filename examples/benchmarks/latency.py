@@ -1,10 +1,15 @@
 """Latency while the pool is busy."""
 
 import asyncio
+import ctypes
+import os
 import random
+import struct
+import time
+from contextlib import contextmanager
 from time import perf_counter
 
-from aiopool.bench.timing import LoopLag, median, percentile
+from aiopool.bench.timing import median, percentile
 
 from . import jobs
 from .harness import BACKENDS, WORKERS, Row, benchmark, equal_to
@@ -54,20 +59,45 @@ async def short_job(bench, backend):
     yield Row(name, *figures, target=30, headline=backend == "process")
 
 
+@contextmanager
+def wake_ups():
+    """Collect how long the loop takes to answer a kernel timer. Its own timers are rounded to a millisecond."""
+    loop, rng, delays = asyncio.get_running_loop(), random.Random(0), []
+    libc = ctypes.CDLL(None)  # The os module has these from Python 3.13.
+    timer = libc.timerfd_create(time.CLOCK_MONOTONIC, 0)
+    due = None
+
+    def answer():
+        nonlocal due
+        if due is not None:
+            delays.append(perf_counter() - due)
+        nanoseconds = rng.randrange(500_000, 3_000_000)
+        due = perf_counter() + nanoseconds / 1e9
+        libc.timerfd_settime(timer, 0, struct.pack("4l", 0, 0, 0, nanoseconds), None)
+
+    answer()
+    loop.add_reader(timer, answer)
+    try:
+        yield delays
+    finally:
+        loop.remove_reader(timer)
+        os.close(timer)
+
+
 @benchmark
 async def loop_wake_up(bench):
     seconds, count = 0.01, bench.size(160, 4)
 
     def turn(call):
         async def p99():
-            with LoopLag() as lag:
+            with wake_ups() as delays:
                 equal_to([seconds] * count)(await fan_out(lambda fn, _: call(fn, seconds), jobs.burn, count))
-            return percentile(lag.samples, 99)
+            return percentile(delays, 99)
 
         return p99
 
     async with contestants("process", ["stdlib"]) as (pool, peers):
-        figures = await bench.race(turn(pool.schedule), {"stdlib": turn(peers["stdlib"])}, rounds=3, warm_up=False)
+        figures = await bench.race(turn(pool.schedule), {"stdlib": turn(peers["stdlib"])}, rounds=5, warm_up=False)
     yield Row("loop wake-up p99 while 2 processes are busy", *figures, target=4, headline=True)
 
 

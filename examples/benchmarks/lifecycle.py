@@ -65,8 +65,11 @@ async def first_result(bench, work):
         for name, program in _FIRST_RESULT.items()
         if name == "stdlib" or installed(name)
     }
-    figures = await bench.race(turns.pop("aiopool"), turns, rounds=5, warm_up=False)
-    yield Row(f"new interpreter to first process result, {work} job", *figures, target=1)
+    ours, peers, _ = await bench.race(turns.pop("aiopool"), turns, rounds=5, warm_up=False)
+    name = f"new interpreter to first process result, {work} job"
+    yield Row(name, ours, peers, target=1)
+    clean = {peer: figure for peer, figure in peers.items() if peer not in ("stdlib", "pebble")}
+    yield Row(f"{name}, against pools that never fork the caller", ours, clean, target=1)
 
 
 @benchmark

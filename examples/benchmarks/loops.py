@@ -33,8 +33,11 @@ async def empty(bench, backend):
 
     async with contestants(backend) as (pool, peers):
         ours = bench.timed(lambda: pool.parallel_for(8, jobs.no_op_block, block_size=1))
-        figures = await bench.race(ours, each(peers, turn), rounds=11)
-    yield Row(f"empty parallel_for of 8 blocks, {backend}", *figures, target={"thread": 2, "process": 6}[backend])
+        figure, others, _ = await bench.race(ours, each(peers, turn), rounds=11)
+    name = f"empty parallel_for of 8 blocks, {backend}"
+    executors = {peer: others.pop(peer) for peer in ("stdlib", "loky") if peer in others}
+    yield Row(name, figure, executors, target={"thread": 2, "process": 6}[backend])
+    yield Row(f"{name}, against other pools", figure, others, target=1)
 
 
 @benchmark

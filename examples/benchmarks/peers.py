@@ -142,6 +142,12 @@ def each(peers, turn):
     return {name: turn(call) for name, call in peers.items()}
 
 
+def apart(figures):
+    """Return the figures of the peers that a loop can await as they are, and that of multiprocessing."""
+    awaitable = dict(figures)
+    return awaitable, {"multiprocessing": awaitable.pop("multiprocessing")}
+
+
 def fan_out(call, fn, count):
     """Start ``fn(i)`` for each ``i`` below ``count`` at once, and return an awaitable of the results."""
     return asyncio.gather(*[call(fn, index) for index in range(count)])
