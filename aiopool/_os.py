@@ -285,6 +285,18 @@ def tune_thread(name: str, cpus: Collection[int] | None, nice: int | None) -> No
         os.nice(nice)
 
 
+if LINUX:
+    current_cpu: Callable[[], int] = ctypes.PyDLL(None).sched_getcpu  # PyDLL keeps the GIL.
+
+
+def move_away(taken: Collection[int]) -> None:
+    """Move the calling thread to a CPU that it may use and that is not among these, without pinning it there."""
+    allowed = os.sched_getaffinity(0)
+    if free := allowed.difference(taken):
+        os.sched_setaffinity(0, free)
+        os.sched_setaffinity(0, allowed)
+
+
 def pause() -> None:
     """Let go of the GIL and of the CPU for a moment, without sleeping."""
     if POSIX:

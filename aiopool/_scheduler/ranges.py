@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 # Seconds. Long enough to bury a claim and a call, and short enough that numpy's temporaries stay in the cache.
 _BLOCK_TIME = 0.001
 _CLAIM_TIME = 8e-6  # What it costs us to claim and size a block.
-_OVERHEAD = 0.025  # The share of a call's time that we will spend on having more blocks.
+_OVERHEAD = 0.02  # The share of a call's time that we will spend on having more blocks.
 _NOISE = 0.05  # A difference in time smaller than this share may be chance.
 _NOTABLE = 100e-6  # A fixed cost for each call above which blocks are kept few.
 _FINEST = 256  # The most blocks that a runner's range is cut into for balance alone.
@@ -38,12 +38,12 @@ class Sizer:
     def __init__(self, pace: Sequence[Any], share: int, crowding: float = 1) -> None:
         """``crowding`` is how many times its fixed cost each block costs the call, through waits for the GIL."""
         self._share, self._crowding = share, crowding
-        (self._size, self._expected, self._fixed, self._unit, self._fits) = pace[:5]
+        (self._size, self.expected, self._fixed, self._unit, self._fits) = pace[:5]
         (self._fastest, self._last_size, self._last_time, self._blocks, self.spent) = pace[5:]
 
     def pace(self) -> tuple[Any, ...]:
         """Return the fields of a `Pace`, as a plain tuple because that pickles quickly."""
-        model = self._size, self._expected, self._fixed, self._unit, self._fits
+        model = self._size, self.expected, self._fixed, self._unit, self._fits
         return *model, self._fastest, self._last_size, self._last_time, self._blocks, self.spent
 
     def observe(self, size: int, seconds: float) -> None:
@@ -63,10 +63,11 @@ class Sizer:
         # Cheap units may be followed by dear ones, so no block covers much of the range unless cuts cost too much.
         # A small fixed cost is lost in the noise of the fits, but shows in the time of the smallest block.
         small = min(self._fastest, 2 * _CLAIM_TIME) * self._crowding
-        cuts = max(self._expected, self.spent) * _OVERHEAD / (max(fixed, small) + _CLAIM_TIME)
+        cuts = max(self.expected, self.spent) * _OVERHEAD / (max(fixed, small) + _CLAIM_TIME)
         wanted = min(wanted, self._share / min(max(cuts, 1), _FINEST) + 1)
         # Each step up costs a call, so take long steps once two estimates agree that calls are dear.
         growth = 512 if fixed > _NOTABLE and len(self._fits) > 1 else 8
+        growth = max(growth, int(2 * _BLOCK_TIME / max(seconds, 1e-5)))  # Safe even if none of that time was fixed.
         self._size = max(1, int(min(wanted, max(size * growth, self._size))))
         if fixed <= _NOTABLE:  # Blocks of one size get the same temporaries back from malloc, still in the cache.
             self._size = 1 << self._size.bit_length() - 1

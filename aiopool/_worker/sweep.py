@@ -18,6 +18,8 @@ from .._transport.segments import Lease
 from . import context
 
 _LEAST_TURN = 0.001  # Seconds that a runner keeps its worker, so that yielding never costs more than the work.
+_WORTH_MOVING = 0.001  # Seconds for a whole call: twenty times what it costs to move a thread.
+_MOST_MOVES = 4  # In one turn. If it keeps being put back, the other CPUs are busy.
 
 # Freeing one large block, which is never touched, teaches glibc to keep that much heap. Without it, each block's
 # numpy temporaries go back to the kernel and are faulted in again, which can double the time of a call.
@@ -39,12 +41,13 @@ class Table:
         lock = threading.Lock()
         self.cells: MutableSequence[int] = [0] * ranges.table_length(rows)
         self.lock, self.unlock = lock.acquire, lock.release
+        self.cpus = [-1] * rows if _os.LINUX else None  # Where each runner was last seen.
 
 
 class SharedTable(Table):
     """The same for processes. Its slot holds a mutex and then the cells."""
 
-    crowding = 1
+    crowding, cpus = 1, None
 
     def __init__(self, rows: int, lease: Lease | None = None) -> None:
         length = ranges.table_length(rows)
@@ -72,7 +75,7 @@ class Sweep:
         sizer = ranges.Sizer(pace, total // rows, self._table.crowding)
         cells, lock, unlock, claim = self._table.cells, self._table.lock, self._table.unlock, ranges.claim
         steals: list[float] = []
-        done = 0
+        done, cpus, moves = 0, self._table.cpus, _MOST_MOVES
         began = now = perf_counter()
         while True:
             leaving = worker.cancelled() or (now - began > _LEAST_TURN and worker.wanted())
@@ -82,11 +85,21 @@ class Sweep:
             finally:
                 unlock()
             if start == stop:
+                if cpus:
+                    cpus[row] = -1
                 return leaving, sizer.pace(), steals
             if stolen:
                 steals.append(now)
             if block_size:
                 start, stop = start * block_size, min(stop * block_size, total)
+            if cpus and moves and max(sizer.expected, sizer.spent) > _WORTH_MOVING:
+                # Threads that hand the GIL to and fro look like partners, so Linux often stacks them on one CPU and
+                # leaves another idle for ten milliseconds or more.
+                cpus[row] = -1
+                if _os.current_cpu() in cpus:
+                    _os.move_away(cpus)
+                    moves -= 1
+                cpus[row] = _os.current_cpu()
             before = perf_counter()
             try:
                 if type(value := fn(start, stop, *args)) is CoroutineType:
