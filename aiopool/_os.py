@@ -297,6 +297,10 @@ def move_away(taken: Collection[int]) -> None:
         os.sched_setaffinity(0, allowed)
 
 
+def has_gil() -> bool:
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
 def pause() -> None:
     """Let go of the GIL and of the CPU for a moment, without sleeping."""
     if POSIX:

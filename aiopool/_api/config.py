@@ -27,7 +27,7 @@ class PoolOptions(TypedDict, total=False):
         kill_grace: Seconds before a cancelled process job is interrupted, and again before it is killed. 0.25.
         max_jobs_per_worker: Replace a worker process after this many jobs.
         max_worker_memory: Replace a worker process that holds more private bytes than this after a job.
-        low_latency: Spin for 100 µs before sleeping. By default processes do and threads do not.
+        low_latency: Spin for 100 µs before sleeping. By default processes do, and threads if there is no GIL.
         stack_size: Bytes of stack for each worker.
         cpus: The CPUs that workers may run on.
         numa_node: Run workers on this node's CPUs.

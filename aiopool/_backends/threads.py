@@ -106,13 +106,15 @@ class ThreadEngine(Engine):
     def _work(self, seat: ThreadSeat) -> None:
         """The job loop. Its locals are overwritten before it sleeps, so that an idle thread keeps nothing alive."""
         scheduler, waiting, invoke, bit = self.scheduler, self.waiting, self._invoke, seat.bit
-        spin = _SPIN if self.config.low_latency else 0
+        wish = self.config.low_latency  # Under the GIL, a spinning thread only gets in the loop's way.
+        spin = _SPIN if wish or (wish is None and self.kind == "thread" and not _os.has_gil()) else 0
         job: Job | None = None
         following: Job | None
         start = end = 0.0
         while True:
             if job is None:
-                while spin and seat.bell.locked() and perf_counter() - end < spin:
+                # Only the first idle worker, which is the likeliest to be called, takes a CPU from the loop.
+                while spin and not scheduler.idle & (bit - 1) and seat.bell.locked() and perf_counter() - end < spin:
                     _os.pause()
                 seat.bell.acquire()
                 if (job := seat.job) is None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import threading
 from collections.abc import Callable, MutableSequence
 from time import perf_counter
@@ -33,7 +32,7 @@ class Table:
     """The cells of `ranges`, and their lock, for threads."""
 
     # numpy lets go of the GIL for each operation, and a thread that then finds it taken has to sleep.
-    crowding = 4 if getattr(sys, "_is_gil_enabled", lambda: True)() else 1
+    crowding = 4 if _os.has_gil() else 1
     lock: Callable[[], object]
     unlock: Callable[[], object]
 
