@@ -310,10 +310,13 @@ def pause() -> None:
 
 
 def limit_stack(size: int) -> None:
-    """Set how far the main thread's stack may grow."""
+    """Set how far the main thread's stack may grow. If that is a change, this program starts again."""
     import resource
 
-    resource.setrlimit(resource.RLIMIT_STACK, (size, resource.getrlimit(resource.RLIMIT_STACK)[1]))
+    soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
+    if soft != size:
+        resource.setrlimit(resource.RLIMIT_STACK, (size, hard))
+        os.execv(sys.executable, sys.orig_argv)  # The kernel and Python 3.14 both read the limit only at the start.
 
 
 def cpu_clock() -> int | None:

@@ -21,7 +21,7 @@ _DEFAULT_NICE = 10
 _SPIN = 100e-6
 _THREAD_CAPS = ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR", "NUMBA")
 _BOOTSTRAP = (
-    "import os, sys; sys.path[:] = os.environ.pop('AIOPOOL_TEMPLATE_PATH').split(os.pathsep); "
+    "import os, sys; sys.path[:] = os.environ['AIOPOOL_TEMPLATE_PATH'].split(os.pathsep); "
     "from aiopool._worker.template import main; main()"
 )
 

@@ -121,10 +121,10 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # Our groups are in the terminal's background.
     signal.signal(signal.SIGINT, lambda *_: None)
-    settings = Settings(*marshal.loads(bytes.fromhex(os.environ.pop(protocol.SETTINGS_VARIABLE))))
-    _os.tune_thread(f"{settings.name[:10]}-tmpl", settings.cpus, settings.nice)
+    settings = Settings(*marshal.loads(bytes.fromhex(os.environ[protocol.SETTINGS_VARIABLE])))
     if settings.stack_size:
         _os.limit_stack(settings.stack_size)
+    _os.tune_thread(f"{settings.name}-tmpl", settings.cpus, settings.nice)
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)
     heap.sharing = False  # Only the owner may number arenas.

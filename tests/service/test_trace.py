@@ -80,10 +80,10 @@ async def test_it_is_written_when_the_block_fails_and_shows_a_job_that_crashed(p
 
 
 async def test_it_spans_the_start_and_a_reopening_of_the_pool(path):
-    pool = aiopool.Pool(threads=1)
+    pool = aiopool.Pool(threads=1, processes=1)
     with pool.trace(path):
         async with pool:
-            await pool.schedule(int, backend="process", hint=(0, 1))
+            await pool.schedule(int, backend="process")
         async with pool:
             await pool.map(identity, [1])
     assert [event["row"] for event in events(path, "X")] == ["process-0", "thread-0"]
