@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import os
+import signal
 import tempfile
 import threading
 import time
@@ -15,6 +16,8 @@ from aiopool._transport import heap
 
 from .support import PATIENCE, Gate
 
+# A shell starts a background job with SIGINT ignored, and the programs that we interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -13,6 +13,7 @@ from contextvars import Context
 from time import perf_counter
 from typing import Any
 
+from .. import _os
 from .._errors import PoolError, WorkerDied, caused
 from .._transport import protocol
 from .._transport.protocol import RUNNING
@@ -183,8 +184,16 @@ class ProcessEngine(BatchEngine):
                     child.kill()  # In case it only closed its descriptors.
             elif message[0][0] == protocol.NUDGE:
                 self._collect(child)
-            else:
-                _, nbytes, shared, zeroed = message[0]
+            elif _os.has_gil():
+                self._allocate(child, *message[0][1:])
+            else:  # Without the GIL, a lease that this thread made could not be freed while it sleeps.
+                self.deciding.afterwards.append(
+                    (self._couriers.run, functools.partial(self._allocate, child, *message[0][1:]))
+                )
+
+    def _allocate(self, child: Child, nbytes: int, shared: int, zeroed: int) -> None:
+        with self.deciding:
+            if not child.buried:
                 child.allocate(nbytes, bool(shared), bool(zeroed))
 
     def _hear_nursery(self, nursery: Nursery) -> None:

@@ -5,6 +5,7 @@ import contextvars
 import gc
 import itertools
 import operator
+import sys
 import weakref
 
 import numpy as np
@@ -258,6 +259,7 @@ async def test_threads_see_the_callers_context(make_pool):
     assert set(await (await make_pool("thread")).map(lambda _: variable.get(), range(100))) == {"mine"}
 
 
+@pytest.mark.skipif("t" in sys.abiflags, reason="what a sleeping thread made is freed only by a collection")
 async def test_a_failed_map_frees_its_items_without_the_collector(make_pool):
     pool = await make_pool("thread")
     items = [np.zeros(1)]
