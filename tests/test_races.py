@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import os
 import sys
 import threading
 
@@ -116,3 +117,20 @@ def test_a_dead_worker_does_not_kill_a_caller_that_dies_of_sigpipe(tmp_path):
         asyncio.run(main())
     """
     assert run_script(tmp_path, program) == "100000\n"
+
+
+async def test_a_worker_that_is_interrupted_in_an_import_is_replaced(make_pool, gate, tmp_path, monkeypatch):
+    (tmp_path / "endless.py").write_text("import builtins\nbuiltins.gate.hold()\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    pool = await make_pool("process", 1, kill_grace=0.5)
+
+    def load():
+        import builtins
+
+        builtins.gate = gate
+        import endless  # noqa: F401
+
+    job = pool.submit(load)
+    [interrupted] = await gate.entered()
+    job.cancel()
+    assert await pool.schedule(os.getpid) != interrupted

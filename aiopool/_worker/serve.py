@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar, copy_context
 from io import FileIO
 from time import perf_counter
-from types import CoroutineType
+from types import CoroutineType, FrameType
 from typing import Any
 
 from .. import _os
@@ -49,6 +49,7 @@ class ProcessWorker(context.Worker):
         self._incoming.register(self._jobs, select.POLLIN)
         self._context = copy_context()  # What every job starts from.
         self._interruptible = False
+        self._spoiled = False  # It must be replaced after the job in hand.
         self._untidy = False  # A job has left a view alive since we last collected garbage.
         self.residents: dict[int, Callable[..., Any]] = {}
         modules.importing = self._off_the_clock
@@ -70,9 +71,12 @@ class ProcessWorker(context.Worker):
     def wanted(self) -> bool:
         return bool(self._page[WANTED])
 
-    def _interrupt(self, *signal_and_frame: object) -> None:
+    def _interrupt(self, signum: int, frame: FrameType | None) -> None:
         if self._interruptible and self.cancelled():
             self._interruptible = False
+            while frame is not None:  # A package that is cut off in mid-import can stay broken for every later job.
+                self._spoiled |= frame.f_code.co_filename == "<frozen importlib._bootstrap>"
+                frame = frame.f_back
             self._channel.exchange.interrupt()
 
     @contextlib.contextmanager
@@ -159,7 +163,7 @@ class ProcessWorker(context.Worker):
             own_globals.take_back()
         self._mirror.flush()
         limit = self._settings.max_memory
-        retire = channel.broken or (limit is not None and _os.private_bytes() > limit)
+        retire = self._spoiled or channel.broken or (limit is not None and _os.private_bytes() > limit)
         page[STARTED] = math.inf
         # Take the next ticket before sending this result. Otherwise: 1. the pool takes our tickets back; 2. it
         # reads this result and sends a new batch; 3. we take a ticket of that batch and run a job of the old one.
