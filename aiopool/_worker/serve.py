@@ -233,5 +233,8 @@ def forget(token: int, collect: bool) -> None:
 
 def main(index: int, settings: Settings, fds: list[int]) -> None:
     worker = ProcessWorker(index, settings, fds)
-    worker.serve()
+    try:
+        worker.serve()
+    except BrokenPipeError:  # The pool gave us up for dead, as our template died before it could report the fork.
+        os._exit(0)
     worker.close()

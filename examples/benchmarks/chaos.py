@@ -258,6 +258,13 @@ def footprint(pool):
     return memory.rss - memory.shared + pool.stats().shared_bytes, descriptors
 
 
+async def warm_up(pool):
+    """Have each thread make its own loop now. Its three descriptors would look like a leak if they came later."""
+    await pool.start()
+    for worker in range(pool.num_workers("thread")):
+        await pool.schedule(asyncio.sleep, 0, backend="thread", hint=(worker, worker + 1))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--jobs", type=int, default=1_000_000)
@@ -276,7 +283,7 @@ def main():
     with tempfile.NamedTemporaryFile() as ledger:
         chaos = Chaos(pool, ledger.name, settings.jobs)
         logging.root.addHandler(Alarm(chaos.problems))
-        asyncio.run(pool.start())
+        asyncio.run(warm_up(pool))
         for at in range(ROUNDS):
             numbers = range(settings.jobs * at // ROUNDS, settings.jobs * (at + 1) // ROUNDS)
             chaos.play_round(rng, numbers, settings.loops)
