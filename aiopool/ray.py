@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 from . import WorkerDied
@@ -39,17 +39,35 @@ def _call(fn: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return fn(*args, **kwargs)
 
 
+def _announce_and_call(fn: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[R | None]:
+    yield None
+    yield fn(*args, **kwargs)
+
+
 class _Task(concurrent.futures.Future[Any]):
-    """Ray does not say whether a task has started, so each counts as running until Ray reports its end."""
+    """Ray does not say whether a task has started, so one that does not announce it counts as running at once."""
 
     def __init__(self, reference: Any) -> None:
         super().__init__()
         self._reference = reference
         self._first_cancel = threading.Lock()
-        reference.future().add_done_callback(self._end)
+        self._started = not isinstance(reference, ray.ObjectRefGenerator)
+        if self._started:
+            reference.future().add_done_callback(lambda outcome: self._end(outcome.result))
+        else:
+            threading.Thread(target=self._end, args=(self._follow,), name="aiopool-ray-task", daemon=True).start()
+
+    def _follow(self) -> Any:
+        stream = self._reference
+        next(stream, None)
+        self._started = True
+        ray.get(stream.completed())  # Cancelling cuts the stream off at once, while the task may still be running.
+        if (result := next(stream, None)) is None:
+            raise exceptions.TaskCancelledError
+        return ray.get(result)
 
     def running(self) -> bool:
-        return not self.done()
+        return self._started and not self.done()
 
     def cancel(self) -> bool:
         """Drop the task, or interrupt it and later kill it. The future is cancelled only once the task has stopped."""
@@ -65,11 +83,14 @@ class _Task(concurrent.futures.Future[Any]):
         if (reference := self._reference) is not None and ray.is_initialized():
             ray.cancel(reference, force=force)
 
-    def _end(self, outcome: concurrent.futures.Future[Any]) -> None:
+    def _end(self, fetch: Callable[[], Any]) -> None:
+        try:
+            result, error = fetch(), None
+        except BaseException as problem:
+            result, error = None, problem
         self._reference = None  # Frees the result in Ray's object store.
-        error = outcome.exception()
         if error is None:
-            self.set_result(outcome.result())
+            self.set_result(result)
         elif isinstance(error, exceptions.TaskCancelledError):
             super().cancel()
             self.set_running_or_notify_cancel()
@@ -105,7 +126,8 @@ class RayExecutor(concurrent.futures.Executor):
                 _sharing.add(self)
             elif _sharing:
                 _sharing.add(self)
-        self._remote: Any = ray.remote(num_cpus=1, max_retries=0)(_call)
+        remote: Any = ray.remote(num_cpus=1, max_retries=0)
+        self._plain, self._announced = remote(_call), remote(_announce_and_call)
 
     @property
     def max_workers(self) -> int:
@@ -113,13 +135,23 @@ class RayExecutor(concurrent.futures.Executor):
         return max(1, int(ray.cluster_resources().get("CPU", 0)))
 
     def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[R]:
-        """Start ``fn(*args, **kwargs)`` as a Ray task."""
+        """Start ``fn(*args, **kwargs)`` as a Ray task. Its future counts as running even while it waits in Ray."""
+        return self._submit(self._plain, fn, args, kwargs)
+
+    def submit_observed(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[R]:
+        """Like `submit`, but the future's ``running()`` is false until the task has started.
+
+        That costs a message and a thread. A pool uses it for calls with a ``timeout``.
+        """
+        return self._submit(self._announced, fn, args, kwargs)
+
+    def _submit(self, remote: Any, *call: object) -> _Task:
         with self._lock:
             if self._closed:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             if not ray.is_initialized():  # Ray would quietly start a new local cluster.
                 raise RuntimeError("Ray has been shut down. Make a new RayExecutor.")
-            task = _Task(self._remote.remote(fn, args, kwargs))
+            task = _Task(remote.remote(*call))
             self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task

@@ -69,6 +69,26 @@ def until_cancelled(gate):
     gate.mark()
 
 
+async def waits_without_timing_out(executor, gate, blockers):
+    """Fill an executor with other users' work, and check that each kind of timeout leaves out the wait behind it."""
+    try:
+        for _ in range(blockers):
+            executor.submit(gate.hold)
+        await gate.entered(blockers)
+        async with aiopool.Pool(executor=executor, backend="executor") as pool:
+            calls = (
+                pool.parallel_for(1, max, timeout=1),
+                pool.schedule(abs, -1, timeout=1),
+                pool.map(abs, [-2], timeout=1),
+            )
+            outcomes = asyncio.gather(*calls)
+            await asyncio.wait([outcomes], timeout=1.5)  # Time in which to end too early.
+            gate.open()
+            assert await outcomes == [None, 1, [2]]
+    finally:
+        gate.open()
+
+
 def identity(value):
     return value
 

@@ -26,6 +26,7 @@ class Dispatcher:
     """Its fields are under ``deciding``, and so are calls of its private methods."""
 
     seats: Sequence[Seat]
+    starts_at_once = True  # A job that a worker has been given is running, as far as anybody can tell.
 
     def __init__(self, supervisor: Supervisor) -> None:
         self.supervisor, self.size = supervisor, len(self.seats)
@@ -179,6 +180,8 @@ class Dispatcher:
         job.seat = seat
         if (group := job.spec.group) is not None and not group.began:
             group.began, group.seat = now, seat
+            if self.starts_at_once:
+                group.timed_from = now
             self.waiting.discard(group)
             if group.name is not None:
                 seat.calls[group.name].wait_time += max(now - job.queued_at, 0)

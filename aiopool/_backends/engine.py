@@ -218,8 +218,8 @@ class Engine(Dispatcher):
         with self.deciding:
             self._drop_closed_ports()
             self._expire_overdue(now)
-            for group in [group for group in self.groups if group.stop is None and group.began]:
-                if group.timeout is not None and now - group.began > group.timeout:
+            for group in [group for group in self.groups if group.stop is None]:
+                if group.timeout is not None and now - group.timed_from > group.timeout:
                     self.stop_group(group, _timed_out(group.name, group.timeout))
             busy = bool(self.scheduler.ready)
             for seat in self.seats:

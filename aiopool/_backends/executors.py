@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import concurrent.futures
 import itertools
+import math
 import os
 import weakref
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 from .._transport import codec
@@ -16,6 +18,8 @@ from .._worker import visiting
 from .engine import Host
 from .jobs import Job, Resident, label
 from .threads import ThreadEngine, ThreadSeat
+
+_STANDARD = concurrent.futures.ThreadPoolExecutor, concurrent.futures.ProcessPoolExecutor
 
 
 class ExecutorEngine(ThreadEngine):
@@ -31,16 +35,23 @@ class ExecutorEngine(ThreadEngine):
             self.chunk_time = 0.05  # A cluster takes a millisecond or two to run an empty task.
         # Dask reports a future as cancelled while its task runs on, which would end a many-item call too early.
         self._cancels_parts = not type(self._executor).__module__.startswith("distributed.")
+        # Time in the executor's own queue is not part of a timeout, where its futures tell when they leave that queue.
+        # Others, such as Dask's, never say that they run, and a timeout that waited for that would never end.
+        observed = getattr(self._executor, "submit_observed", None)
+        self._submit_timed = observed or self._executor.submit
+        self.starts_at_once = not (observed or isinstance(self._executor, _STANDARD))
         self._identity = os.urandom(8)
         self._serial = itertools.count()  # Under the lock. It also keeps Dask from merging equal calls into one.
         self._residents: weakref.WeakValueDictionary[int, Resident] = weakref.WeakValueDictionary()  # Under the lock.
         self._in_flight: dict[int, concurrent.futures.Future[Any]] = {}  # By seat, written by its thread.
+        self._running_since: dict[int, float] = {}  # Under the lock. By seat, for jobs with a timeout.
 
     def _prepare(self, seat: ThreadSeat) -> None:
         """The executor's workers are not ours to pin or initialise."""
 
     def _await(self, seat: ThreadSeat, job: Job, fn: Callable[..., Any], *args: Any) -> Any:
-        future = self._in_flight[seat.index] = self._executor.submit(fn, *args)
+        timed = _has_timeout(job)
+        future = self._in_flight[seat.index] = (self._submit_timed if timed else self._executor.submit)(fn, *args)
         try:
             # Look again. Otherwise: 1. we submit; 2. the job is stopped, and has no future yet; 3. it starts later.
             if job.stop is not None:
@@ -49,6 +60,23 @@ class ExecutorEngine(ThreadEngine):
             return future.result()
         finally:
             del self._in_flight[seat.index]
+            if timed:
+                with self.deciding:
+                    self._note_start(seat, job, perf_counter())  # It may have come and gone between two ticks.
+                    del self._running_since[seat.index]
+
+    def _note_start(self, seat: ThreadSeat, job: Job, now: float) -> None:
+        self._running_since.setdefault(seat.index, now)
+        if (group := job.spec.group) is not None:
+            group.timed_from = min(group.timed_from, now)
+
+    def _started(self, seat: ThreadSeat, job: Job, now: float) -> float:
+        if self.starts_at_once:
+            return seat.started
+        future = self._in_flight.get(seat.index)
+        if future is not None and future.running() and seat.job is job and _has_timeout(job):
+            self._note_start(seat, job, now)
+        return self._running_since.get(seat.index, math.inf)
 
     def _interrupt(self, seat: ThreadSeat, job: Job) -> bool:
         future = self._in_flight.get(seat.index)
@@ -102,3 +130,8 @@ class ExecutorEngine(ThreadEngine):
         with self.deciding:
             self._residents.pop(token, None)
         return []
+
+
+def _has_timeout(job: Job) -> bool:
+    group = job.spec.group
+    return job.spec.timeout is not None or (group is not None and group.timeout is not None)

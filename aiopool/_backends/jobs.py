@@ -173,6 +173,7 @@ class Group:
         self.parts: set[Job] = set()  # Those not yet delivered. Copy it to iterate.
         self.began = 0.0  # Under the engine's lock. When its first part started.
         self.seat: Seat | None = None  # Where that was.
+        self.timed_from = math.inf  # Under the engine's lock. The same, unless an executor kept that part waiting.
         self.stop: BaseException | None = None  # Under the engine's lock.
         self.weight = 0  # Bytes that the latest part carried there and back.
         self.holds_pool = True  # `aclose` waits for it even while it has no parts.

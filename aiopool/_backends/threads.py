@@ -210,8 +210,12 @@ class ThreadEngine(Engine):
     def _stop_running(self, seat: ThreadSeat, job: Job) -> bool:
         return False  # It sees `job.stop` for itself.
 
+    def _started(self, seat: ThreadSeat, job: Job, now: float) -> float:
+        """Return the time from which a job's timeout counts."""
+        return seat.started
+
     def _watch(self, seat: ThreadSeat, job: Job, now: float) -> None:
-        self._time_out(job, seat.started, now)
+        self._time_out(job, self._started(seat, job, now), now)
         if job.stop is None:
             return
         if seat.stopped is not job:

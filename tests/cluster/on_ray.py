@@ -13,7 +13,7 @@ import pytest
 
 import aiopool
 
-from ..support import PATIENCE, identity, until
+from ..support import PATIENCE, identity, until, waits_without_timing_out
 from . import nodes
 from .contract import *  # noqa: F403
 
@@ -38,6 +38,12 @@ def executor(second_node):
             time.sleep(0.1)
         yield executor
         executor.shutdown(cancel_futures=True)
+
+
+@pytest.fixture(params=[None, 10 * PATIENCE], ids=["untimed", "timed"])
+def timeout(request):
+    """A job with a timeout is another kind of Ray task."""
+    return request.param
 
 
 def spin(gate):
@@ -78,8 +84,8 @@ async def test_a_registered_function_is_set_up_once_a_worker(pool, gate):
     assert max(Counter(gate.pids).values()) == 1
 
 
-async def test_cancelling_interrupts_a_running_job(pool, gate):
-    job = pool.submit(spin, gate)
+async def test_cancelling_interrupts_a_running_job(pool, gate, timeout):
+    job = pool.submit(spin, gate, timeout=timeout)
     await gate.entered()
     job.cancel()
     await gate.entered(2)
@@ -93,7 +99,11 @@ async def test_a_timeout_interrupts_only_its_item(pool, gate):
     assert len(gate.pids) == 2
 
 
-async def test_a_cancelled_call_outlasts_a_block_that_ignores_the_interrupt(pool, gate, tmp_path):
+async def test_a_wait_in_ray_is_not_part_of_a_timeout(executor, gate):
+    await waits_without_timing_out(executor, gate, blockers=2)
+
+
+async def test_a_cancelled_call_outlasts_a_block_that_ignores_the_interrupt(pool, gate, tmp_path, timeout):
     running = tmp_path / "running"
 
     def stubborn(start, stop):
@@ -105,7 +115,7 @@ async def test_a_cancelled_call_outlasts_a_block_that_ignores_the_interrupt(pool
                 except KeyboardInterrupt:
                     pass
 
-    call = asyncio.create_task(pool.parallel_for(1, stubborn))
+    call = asyncio.create_task(pool.parallel_for(1, stubborn, timeout=timeout))
     await gate.entered()
     call.cancel()
     with pytest.raises(asyncio.CancelledError):
@@ -115,31 +125,36 @@ async def test_a_cancelled_call_outlasts_a_block_that_ignores_the_interrupt(pool
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-async def test_a_crash_costs_one_item_and_is_not_retried(pool, gate):
+async def test_a_crash_costs_one_item_and_is_not_retried(pool, gate, timeout):
     def crash_on_40(item):
         if item == 40:
             gate.mark()
             os.kill(os.getpid(), signal.SIGKILL)
         return item
 
-    results = await pool.map(crash_on_40, range(60), return_exceptions=True)
+    results = await pool.map(crash_on_40, range(60), return_exceptions=True, timeout=timeout)
     assert isinstance(results.pop(40), aiopool.WorkerDied)
     assert results == [*range(40), *range(41, 60)]
     assert len(gate.pids) == 1
 
 
-def test_it_is_an_ordinary_executor(executor):
-    assert executor.submit(int, "ff", base=16).result() == 255
+@pytest.mark.parametrize("submit", ["submit", "submit_observed"])
+def test_it_is_an_ordinary_executor(executor, submit):
+    submit = getattr(executor, submit)
+    assert submit(int, "ff", base=16).result() == 255
+    assert submit(np.ones, 1_000_000).result().sum() == 1_000_000
     assert list(executor.map(pow, [2, 3], [5, 2])) == [32, 9]
     with pytest.raises(ZeroDivisionError):
-        executor.submit(divmod, 1, 0).result()
+        submit(divmod, 1, 0).result()
 
 
-async def test_a_future_that_waits_in_ray_is_cancelled_and_never_runs(executor, make_gate):
+@pytest.mark.parametrize("submit", ["submit", "submit_observed"])
+async def test_a_future_that_waits_in_ray_is_cancelled_and_never_runs(executor, make_gate, submit):
     busy, queued = make_gate(), make_gate()
     blockers = [executor.submit(busy.hold) for _ in range(2)]
     await busy.entered(2)
-    future = executor.submit(queued.mark)
+    future = getattr(executor, submit)(queued.mark)
+    assert future.running() == (submit == "submit")
     future.cancel()
     await until(future.cancelled)
     busy.open()

@@ -6,14 +6,14 @@ import operator
 import os
 import threading
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import aiopool
 
-from ..support import identity, until
+from ..support import identity, until, waits_without_timing_out
 
 
 @pytest.fixture(params=["thread executor", "process executor"])
@@ -58,6 +58,31 @@ async def test_a_job_that_is_queued_in_the_executor_never_starts_once_cancelled(
                 await until(lambda: pool.stats().running == 0)
         busy.open()
     assert ran.pids == []
+
+
+async def test_a_wait_in_the_executor_is_not_part_of_a_timeout(gate):
+    with ThreadPoolExecutor(3) as executor:
+        await waits_without_timing_out(executor, gate, blockers=3)
+
+
+@pytest.mark.parametrize("many", [False, True])
+async def test_a_timeout_ends_a_job_that_runs(pool, gate, many):
+    call = pool.parallel_for(1, lambda *_: gate.hold(), timeout=0.05) if many else pool.submit(gate.hold, timeout=0.05)
+    call = asyncio.ensure_future(call)
+    await until(lambda: any(job.stop for job in pool._runtime.engine(None).jobs()))
+    gate.open()
+    with pytest.raises(aiopool.JobTimeout):
+        await call
+
+
+async def test_a_timeout_holds_on_an_executor_that_never_says_what_runs():
+    class Silent(Executor):
+        def submit(self, fn, /, *args):
+            return Future()
+
+    async with aiopool.Pool(executor=Silent(), backend="executor") as pool:
+        with pytest.raises(aiopool.JobTimeout):
+            await pool.schedule(abs, -1, timeout=0.02)
 
 
 async def test_errors_keep_their_type_and_control_flow_is_contained(pool):
