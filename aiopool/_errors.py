@@ -60,6 +60,14 @@ def contain(error: BaseException) -> BaseException:
     return caused(JobError(f"The job raised {describe(error)}"), error)
 
 
+def without_frames_of(scope: dict[str, object], error: BaseException) -> BaseException:
+    """Drop a job loop's own frames, told by their globals, from the top of an error's traceback."""
+    step = error.__traceback__
+    while step is not None and step.tb_next is not None and step.tb_frame.f_globals is scope:
+        step = step.tb_next
+    return BaseException.with_traceback(error, step)
+
+
 def caused(error: PoolError, cause: BaseException) -> PoolError:
     """Return ``error`` as ``raise error from cause`` would leave it."""
     error.__cause__ = cause

@@ -86,7 +86,7 @@ class Child:
                 os.set_blocking(fd, False)
             self.control.setblocking(False)
             self.capacity = _os.pipe_capacity(self.jobs)
-            page = heap.allocate(0)[0]  # The smallest slot is large enough, and this way it is not counted as data.
+            page = heap.allocate_uncounted(protocol.PAGE_BYTES)
             memoryview(page).cast("B")[: protocol.PAGE_BYTES] = bytes(protocol.PAGE_BYTES)
             self.page = memoryview(page).cast("B").cast("d")
             self._grant(page, True)

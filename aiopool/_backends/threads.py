@@ -11,7 +11,7 @@ from types import CoroutineType
 from typing import Any, ClassVar
 
 from .. import _os
-from .._errors import PoolError, caused, contain
+from .._errors import PoolError, caused, contain, without_frames_of
 from .._transport import codec
 from .._transport.exceptions import Raised, unwrap
 from .._transport.parcel import Parcel
@@ -130,7 +130,7 @@ class ThreadEngine(Engine):
                     else:
                         job.value = value
                 except BaseException as error:
-                    job.error = contain(_without_this_frame(error))
+                    job.error = contain(without_frames_of(globals(), error))
                 value = scope = None
             end = perf_counter()
             port: Any = job.queue.lane
@@ -278,11 +278,6 @@ class ThreadEngine(Engine):
 
 def _copy(value: object, parcel: Parcel) -> Any:
     return codec.unpack(codec.pack(value, parcel).wire)
-
-
-def _without_this_frame(error: BaseException) -> BaseException:
-    step = error.__traceback__
-    return BaseException.with_traceback(error, step and (step.tb_next or step))
 
 
 def _replace_lock() -> None:

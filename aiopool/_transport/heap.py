@@ -181,6 +181,13 @@ def allocate(nbytes: int, *, shared: bool = False, zeroed: bool = False) -> tupl
         raise MemoryError(f"No shared memory for a buffer of {nbytes:,} bytes: {error.strerror}. {advice}") from error
 
 
+def allocate_uncounted(nbytes: int) -> Lease:
+    """Return a slot for a pool's own records, which are not part of ``shared_bytes``."""
+    lease = allocate(nbytes)[0]
+    local.sizes[lease.key] = 0
+    return lease
+
+
 def allocate_to_fill(nbytes: int, *, shared: bool = False) -> Lease:
     """Return a slot that the caller is about to write from end to end."""
     lease, warm = allocate(nbytes, shared=shared)

@@ -10,6 +10,7 @@ import bisect
 import ctypes
 import functools
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -93,7 +94,9 @@ class Arena:
             self._detached.add(key)
             self._remap(key, copy_on_write=True)
 
-    def _vacate(self, key: int, reference: object) -> None:
+    def _vacate(self, key: int, reference: object, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if exiting():  # Any module's globals may be gone by now, this one's too.
+            return
         if key in self._detached:
             self._remap(key, copy_on_write=False)
             self._detached.remove(key)

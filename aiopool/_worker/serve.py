@@ -19,7 +19,7 @@ from types import CoroutineType, FrameType
 from typing import Any
 
 from .. import _os
-from .._errors import contain
+from .._errors import contain, without_frames_of
 from .._transport import codec, functions, heap, modules, protocol
 from .._transport.exceptions import Raised
 from .._transport.parcel import Parcel, Wire
@@ -147,7 +147,7 @@ class ProcessWorker(context.Worker):
             finally:
                 self._interruptible = False
         except BaseException as error:
-            succeeded, value = False, Raised(_without_our_frames(contain(error)))
+            succeeded, value = False, Raised(contain(without_frames_of(globals(), error)))
         if channel.results.closed:  # The job forked, and we are the child.
             os._exit(0)
         end = perf_counter()
@@ -204,13 +204,6 @@ class ProcessWorker(context.Worker):
         if keep:
             self.residents[token] = fn
         return fn
-
-
-def _without_our_frames(error: BaseException) -> BaseException:
-    step = error.__traceback__
-    while step is not None and step.tb_next is not None and step.tb_frame.f_globals is globals():
-        step = step.tb_next
-    return BaseException.with_traceback(error, step)
 
 
 def _current() -> ProcessWorker:

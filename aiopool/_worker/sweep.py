@@ -51,8 +51,7 @@ class SharedTable(Table):
     def __init__(self, rows: int, lease: Lease | None = None) -> None:
         length = ranges.table_length(rows)
         if lease is None:
-            lease = heap.allocate(_os.MUTEX_BYTES + 8 * length)[0]
-            heap.local.sizes[lease.key] = 0  # It is not the user's data.
+            lease = heap.allocate_uncounted(_os.MUTEX_BYTES + 8 * length)
             _os.make_mutex(lease.address)
         self.lease = lease
         self.cells = cast(MutableSequence[int], memoryview(lease).cast("B")[_os.MUTEX_BYTES :].cast("q")[:length])

@@ -8,7 +8,7 @@ import pytest
 
 import aiopool
 
-from ..support import until
+from ..support import run_script, until
 from .scripts import check_script
 
 SIZE = 24 << 20
@@ -83,3 +83,21 @@ def test_ten_thousand_live_arrays_need_few_descriptors(tmp_path):
             assert [result[-1] for result in results] == list(range(1500))
         """,
     )
+
+
+def test_an_array_that_goes_with_the_interpreters_modules_goes_quietly(tmp_path):
+    source = """
+        import os, sys, warnings
+        import aiopool
+
+        def fork_with_an_array():
+            array = aiopool.zeros(100_000)
+            if not os.fork():
+                os._exit(int(array[0]))
+            print(os.wait()[1])
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        fork_with_an_array()
+        sys.kept = sys.modules.copy()  # Modules that outlive their last collection have their globals set to None.
+    """
+    assert run_script(tmp_path, source) == "0\n"
