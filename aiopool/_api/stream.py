@@ -14,7 +14,7 @@ from typing import Any, Self
 from .._backends.jobs import Part, counts_as_cancelled
 from .._transport.exceptions import Raised
 from .._transport.parcel import Mode
-from .._worker.items import LARGEST_CHUNK, Journal, run_items
+from .._worker.items import LARGEST_CHUNK, Journal, open_records, run_items
 from .gang import Call, Gang
 from .waiting import wait_out
 
@@ -227,8 +227,8 @@ class Stream:
             self._backlog.extendleft([(start + half, items[half:]), (start, items[:half])])
         else:
             results, failed, full, seconds = reply if failure is None else ([Raised(failure)], True, False, 0)
-            if journal is not None and len(results) < journal.begun:
-                results = journal.read(self._name) + results
+            if journal is not None:
+                results[:-1] = open_records(results[:-1] if failure is None else journal.read(), self._name)
                 failed = Raised in map(type, results)
             if len(results) < len(items):
                 self._backlog.append((start + len(results), items[len(results) :]))

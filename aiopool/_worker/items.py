@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import marshal
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from types import CoroutineType, NoneType
 from typing import Any, Self
@@ -20,24 +21,25 @@ from .bodies import settle
 LARGEST_CHUNK = 4096  # Items.
 _MARKS_BYTES = 4 * LARGEST_CHUNK
 _JOURNAL_BYTES = 128 << 10  # The caller's loop reads it whole, so it is less than a loop may copy.
-_ATOMS = frozenset({NoneType, bool, int, float, str, bytes})  # Plain pickle does these in a fifth of the codec's time.
+_ATOMS = frozenset({NoneType, bool, int, float, str, bytes})
 
 
 class Journal:
     """Shared memory that holds a chunk's results so far, and outlives its worker. Writing takes no system call.
 
     An item begins only when the result of the one before it is in the journal. So whatever fault ends the chunk
-    belongs to the last item that began, and those after it have not run. That item's result is the chunk's reply.
+    belongs to the last item that began, and those after it have not run. That item's result is only in the reply.
+
+    The other results become records: a number or a string as it is, and anything else as a tuple of its pickle, which
+    can then fail by itself. The reply has them too, so the journal is read only when there is none.
     """
 
     def __init__(self, lease: Lease) -> None:
         self._lease = lease
         memory = memoryview(lease).cast("B")
-        # Mark 0 counts the items that have begun. Mark n is where the n-th pickle ends.
-        self._marks, self._pickles = memory[:_MARKS_BYTES].cast("I"), memory[_MARKS_BYTES:_JOURNAL_BYTES]
-        self._used = 0
-        # In the worker, the same results while they are all atoms. One pickle of them is far quicker to read.
-        self.atoms: list[Any] | None = []
+        # Mark 0 counts the items that have begun. Mark n is where the n-th record ends.
+        self._marks, self._records = memory[:_MARKS_BYTES].cast("I"), memory[_MARKS_BYTES:_JOURNAL_BYTES]
+        self.full = False  # In the worker: a result did not fit.
 
     def __reduce__(self) -> Any:
         return Journal, (self._lease,)
@@ -53,36 +55,42 @@ class Journal:
     def clear(self) -> None:
         self._marks[0] = 0
 
-    def advance(self, results: list[Any]) -> bool:
-        """Move the last item's result here and begin the next item. Returns false if that result does not fit."""
-        marks = self._marks
-        begun = marks[0]
-        if results:
-            value = results[0]
-            atom = type(value) in _ATOMS
-            data = pickle.dumps(value, 5) if atom else _pack_small(value)
-            start = self._used
-            if data is None or (end := start + len(data)) > _JOURNAL_BYTES - _MARKS_BYTES:
-                return False
-            self._pickles[start:end] = data
-            self._used = marks[begun] = end
-            del results[0]
-            if not atom:
-                self.atoms = None
-            elif self.atoms is not None:
-                self.atoms.append(value)
-        marks[0] = begun + 1
-        return True
+    def admit(self, items: list[Any], results: list[Any]) -> Iterator[Any]:
+        """Yield each item once the last of ``results`` has been recorded. It ends early if one does not fit."""
+        marks, records, dumps = self._marks, self._records, marshal.dumps
+        start, room = 0, len(records)
+        for begun, item in enumerate(items):
+            if begun:
+                record = results[-1]
+                if type(record) not in _ATOMS and (record := (_pack_small(record),))[0] is None:
+                    break
+                if (end := start + len(data := dumps(record))) > room:
+                    break
+                records[start:end] = data
+                marks[begun] = start = end
+                results[-1] = record
+            marks[0] = begun + 1
+            yield item
+        else:
+            return
+        self.full = True
 
-    def read(self, name: str) -> list[Any]:
-        """Return the results of all items but the last that began."""
-        results = []
-        for start, end in itertools.pairwise([0, *self._marks[1 : self.begun]]):
-            try:
-                results.append(pickle.loads(self._pickles[start:end]))
-            except BaseException as problem:
-                results.append(Raised(codec.failure(f"unpickle the result of {name}", problem)))
-        return results
+    def read(self) -> list[Any]:
+        """Return the records of all items but the last that began."""
+        edges = itertools.pairwise([0, *self._marks[1 : self.begun]])
+        return [marshal.loads(self._records[start:end]) for start, end in edges]
+
+
+def open_records(records: list[Any], name: str) -> list[Any]:
+    """Return the results that records stand for."""
+
+    def load(data: bytes) -> Any:
+        try:
+            return pickle.loads(data)
+        except BaseException as problem:
+            return Raised(codec.failure(f"unpickle the result of {name}", problem))
+
+    return [load(*record) if type(record) is tuple else record for record in records]
 
 
 def _pack_small(value: object) -> bytes | None:
@@ -101,17 +109,15 @@ def run_items(
 ) -> tuple[list[Any], bool, bool, float]:
     """Call ``fn`` on items until they, the time or the journal run out.
 
-    Returns the results (at least those that are not in the journal), whether any is a `Raised`, whether the journal
+    Returns the results (with a journal, all but the last as records), whether any is a `Raised`, whether the journal
     ran out, and the time taken.
     """
     results: list[Any] = []
-    failed = full = False
+    failed = False
     began = perf_counter()
     deadline = began + seconds
     try:
-        for item in items:
-            if journal is not None and (full := not journal.advance(results)):
-                break
+        for item in items if journal is None else journal.admit(items, results):
             try:
                 value = fn(*item) if star else fn(item)
                 results.append(settle(value) if type(value) is CoroutineType else value)
@@ -124,8 +130,6 @@ def run_items(
                     break
             if perf_counter() > deadline:
                 break
-        if journal is not None and journal.atoms:
-            results = journal.atoms + results
-        return results, failed, full, perf_counter() - began
+        return results, failed, journal is not None and journal.full, perf_counter() - began
     finally:
         del results, items, journal  # An error's traceback holds this frame, and would keep them alive in a cycle.
