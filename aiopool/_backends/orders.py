@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import marshal
 from contextvars import ContextVar
+from types import MethodType
 from typing import Any
 
 from .._transport import codec, heap, surroundings
@@ -29,6 +30,8 @@ class Shipment:
 
     def add(self, job: Job, result_sizes: list[int] | None) -> None:
         fn, args = job.fn, job.args
+        if type(fn) is MethodType:  # Its function may have an address, and then only its object needs pickling.
+            fn, args = job.fn.__func__, (job.fn.__self__, *args)
         target: str | int | None
         resident: Wire | None = None
         keep = False

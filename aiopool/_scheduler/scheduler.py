@@ -149,7 +149,7 @@ class Scheduler(Generic[J]):
             self._courtesy_due[worker] = now + _COURTESY_PAYBACK * (now - began)
         while ready := self.ready & self._allowed[worker]:
             queue = self._in_turn(ready & self._own[worker] or ready & self._near[worker] or ready, self._later[worker])
-            if queue.lane.ranked:
+            if queue.lane.ranked and ready != queue.bit:
                 rivals = (other for other in queue.lane.queues.values() if other.bit & ready)
                 queue = max(queue, *rivals, key=Queue.urgency)
             elif not queue.jobs and ready != queue.bit and now >= self._courtesy_due[worker]:

@@ -71,6 +71,8 @@ def reduce_exception(error: BaseException, parcel: object) -> Any:
     for kind, names in _HIDDEN.items():
         if isinstance(error, kind):
             state.update({name: value for name in names if (value := getattr(error, name)) is not None})
+    if cls is base and not state and arguments is error.args:  # Pickle's own way loses nothing, and is quicker.
+        return NotImplemented
     return _make, (cls, base, arguments), {**state, "args": error.args}, None, None, _fill
 
 
