@@ -79,8 +79,8 @@ class Gang(Group):
         self._resident: Resident | None = None
         self.failure: BaseException | None = None
         each = spec.timeout if timeout_each else None
-        self.spec = Spec(engine, set(), spec.kill_grace, each, None, spec.priority, spec.hint, spec.affinity)
-        self.spec.group, self.spec.bulk, self.spec.runner, self.spec.plain = self, True, runner, False
+        placement = spec.priority, spec.hint, spec.affinity
+        self.spec = Spec(engine, set(), spec.kill_grace, each, None, *placement, group=self, runner=runner)
         self.width = 1  # How many workers it can use at once.
         if not call.inline:
             call.runtime.admit(engine, call.name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import functools
 import os
 import threading
@@ -192,7 +191,7 @@ class Lifecycle:
 
     def _refuse_conflicts(self, options: dict[str, Any]) -> None:
         """Compare options by what they come to, so that ``cpus=[0]`` agrees with ``cpus=range(1)``."""
-        unchanged = {field.name: getattr(self._config, field.name) for field in dataclasses.fields(self._config)}
+        unchanged = self._config._asdict()
         if "numa_node" in options:
             del unchanged["cpus"]
         asked = Lifecycle(**unchanged | options)

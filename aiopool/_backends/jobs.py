@@ -9,7 +9,6 @@ import math
 import threading
 from collections.abc import Callable
 from contextvars import Context
-from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -30,28 +29,34 @@ def counts_as_cancelled(reason: BaseException) -> bool:
     return reason is CANCELLED or isinstance(reason, PoolClosed)
 
 
-@dataclass(slots=True)
 class Spec:
     """A call's checked options. Calls with equal options share one."""
 
-    engine: Engine
-    # Holds the jobs that have not started. Whoever removes a job from it owns that job, with or without the lock.
-    waiting: set[Any]
-    kill_grace: float
-    timeout: float | None = None
-    queue_timeout: float | None = None
-    priority: int = 0
-    hint: int = 0  # A mask of workers.
-    affinity: int | None = None
-    pinned: bool = False  # The hint is a wall.
-    group: Group | None = None
-    bulk: bool = False
-    runner: bool = False  # Its jobs return (again, pace, times of steals), and yield when other work waits.
-    plain: bool = field(init=False)  # Its jobs can go to the back of their loop's queue without the lock.
-
-    def __post_init__(self) -> None:
-        placed = self.priority or self.hint or self.affinity is not None
-        self.plain = not placed and self.queue_timeout is None and self.group is None
+    def __init__(
+        self,
+        engine: Engine,
+        waiting: set[Any],
+        kill_grace: float,
+        timeout: float | None = None,
+        queue_timeout: float | None = None,
+        priority: int = 0,
+        hint: int = 0,
+        affinity: int | None = None,
+        *,
+        group: Group | None = None,
+        runner: bool = False,
+    ) -> None:
+        self.engine = engine
+        # Holds the jobs that have not started. Whoever removes a job from it owns that job, with or without the lock.
+        self.waiting = waiting
+        self.kill_grace, self.timeout, self.queue_timeout = kill_grace, timeout, queue_timeout
+        self.priority, self.affinity = priority, affinity
+        self.hint = hint  # A mask of workers.
+        self.pinned = False  # The hint is a wall.
+        self.group, self.bulk = group, group is not None
+        self.runner = runner  # Its jobs return (again, pace, times of steals), and yield when other work waits.
+        # Its jobs can go to the back of their loop's queue without the lock.
+        self.plain = not (priority or hint) and affinity is None and queue_timeout is None and group is None
 
 
 class Job:

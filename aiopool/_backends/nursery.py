@@ -21,7 +21,7 @@ _DEFAULT_NICE = 10
 _SPIN = 100e-6
 _THREAD_CAPS = ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR", "NUMBA")
 _BOOTSTRAP = (
-    "import os, sys; sys.path[:] = os.environ['AIOPOOL_TEMPLATE_PATH'].split(os.pathsep); "
+    "import gc, os, sys; gc.disable(); sys.path[:] = os.environ['AIOPOOL_TEMPLATE_PATH'].split(os.pathsep); "
     "from aiopool._worker.template import main; main()"
 )
 
@@ -79,8 +79,9 @@ class Nursery:
         _os.private(self)
 
     def fork(self, child: Child, fds: list[int]) -> None:
+        used = sum(1 << bit for bit, name in enumerate(protocol.INHERITED) if name in sys.modules)
         try:
-            protocol.send(self.channel, protocol.FORK, child.number, child.seat.index, "numpy" in sys.modules, fds)
+            protocol.send(self.channel, protocol.FORK, child.number, child.seat.index, used, fds)
         except ConnectionError:  # We are about to read that it has died, and will then bury this child.
             pass
         self.children[child.number] = child

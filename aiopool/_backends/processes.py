@@ -34,7 +34,7 @@ class ProcessEngine(BatchEngine):
     def __init__(self, host: Host, size: int) -> None:
         super().__init__(host, size)
         self._nursery: Nursery | None = None  # Only the supervisor's thread uses it.
-        self._chore_spec = Spec(self, set(), self.config.kill_grace, group=Group(None), bulk=True)
+        self._chore_spec = Spec(self, set(), self.config.kill_grace, group=Group(None))
         self._chore_queue = self.port(None).main
         self._registered: weakref.WeakValueDictionary[int, Resident] = weakref.WeakValueDictionary()
 

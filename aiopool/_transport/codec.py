@@ -12,8 +12,6 @@ from contextvars import ContextVar
 from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType, SimpleNamespace
 from typing import Any
 
-import cloudpickle
-
 from .._errors import PoolError, SerializationError, caused, describe
 from . import exceptions, functions, heap, identities, modules, segments, twins
 from .parcel import SLOT_THRESHOLD, Mode, Parcel, Wire
@@ -130,9 +128,12 @@ def _choose_reducer(cls: type) -> _Reducer | None:
         from .arrays import reduce_array
 
         reducer = reduce_array
-    # A metaclass can make a class unhashable.
-    if reducer is None and type(cls).__hash__ is not None and cls in cloudpickle.Pickler.dispatch_table:
-        reducer = functools.partial(_borrow, cloudpickle.Pickler.dispatch_table[cls])
+    if reducer is None and cls is not BuiltinFunctionType and modules.is_standard(cls.__module__):
+        import cloudpickle  # It knows some of Python's own types. See `protocol.INHERITED` for why it loads late.
+
+        # A metaclass can make a class unhashable.
+        if type(cls).__hash__ is not None and cls in cloudpickle.Pickler.dispatch_table:
+            reducer = functools.partial(_borrow, cloudpickle.Pickler.dispatch_table[cls])
     _reducers[id(cls)] = reducer
     weakref.finalize(cls, _reducers.pop, id(cls), None).atexit = False
     return reducer

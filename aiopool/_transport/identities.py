@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import pickle
@@ -10,7 +11,7 @@ import weakref
 from contextvars import Context, ContextVar
 from typing import Any
 
-from . import blueprints, modules
+from . import modules
 from .parcel import Parcel
 
 _Token = tuple[bytes, int]  # The process that first sent the object, and a serial number.
@@ -38,6 +39,7 @@ def reduce_class(cls: type, parcel: Parcel) -> Any:
     token = _tokens.get(cls)
     if token is not None and parcel.reply and token[0] != _me:
         return _known_class, (token, cls.__qualname__)
+    blueprints = _blueprints()
     if not parcel.reply and (plan := blueprints.blueprint(cls, _refer)) is not None:
         live = {name: vars(cls)[name] for name in plan.live}
         contents = plan.fixed, plan.needs, live, False
@@ -54,6 +56,13 @@ def reduce_class(cls: type, parcel: Parcel) -> Any:
         None,
         _fill_class,
     )
+
+
+@functools.cache
+def _blueprints() -> Any:
+    from . import blueprints  # It brings cloudpickle.
+
+    return blueprints
 
 
 def _token(cls: type) -> _Token:

@@ -11,8 +11,6 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
-import cloudpickle
-
 _verdicts: dict[str, tuple[ModuleType, bool]] = {}
 
 # A worker process replaces this, to keep imports off the clock of a job's timeout.
@@ -29,6 +27,8 @@ def importable(name: Any) -> bool:
         verdict = name not in ("__main__", "__mp_main__") and _findable(name, module)
         _verdicts[name] = module, verdict
         if not verdict and name != "__main__" and getattr(module, "__name__", None) == name:
+            import cloudpickle
+
             cloudpickle.register_pickle_by_value(module)  # For its classes.
     return verdict
 
@@ -63,9 +63,14 @@ def load(name: str) -> ModuleType:
         return importlib.import_module(name)
 
 
+def is_standard(name: object) -> bool:
+    """Return whether a module is part of Python."""
+    return str(name).partition(".")[0] in sys.stdlib_module_names
+
+
 def is_builtin(package: str) -> bool:
     """Return whether a top-level package is part of Python or is aiopool."""
-    return package in sys.stdlib_module_names or package == "aiopool"
+    return is_standard(package) or package == "aiopool"
 
 
 @functools.cache

@@ -31,7 +31,7 @@ PAGE_BYTES = 32
 
 # Sockets carry records of four integers, some with descriptors. The first integer is one of these.
 RECORD = struct.Struct("<4q")
-FORK = 0  # To the template: child number, worker index, whether the owner uses numpy; the worker's descriptors.
+FORK = 0  # To the template: child number, worker index, a mask over INHERITED; the worker's descriptors.
 FORKED = 1  # From the template: child number, pid or 0, errno.
 EXITED = 2  # From the template: child number, exit code.
 ARENA = 3  # To a worker: number, slot size, slot count; its descriptor.
@@ -39,6 +39,9 @@ RETIRED = 4  # To a worker: the number of an arena that is gone.
 ALLOCATE = 5  # From a worker: bytes, whether shared, whether zeroed.
 GRANTED = 6  # To a worker: key or 0, whether warm, errno.
 NUDGE = 7  # From a worker: there is something in the result pipe.
+
+# Slow imports that many programs never need. The template makes each before a fork, once its owner has.
+INHERITED = "numpy", "cloudpickle"
 
 SETTINGS_VARIABLE = "AIOPOOL_TEMPLATE_SETTINGS"
 INTERRUPT = getattr(signal, "SIGUSR2", signal.SIGTERM)

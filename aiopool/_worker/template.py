@@ -57,9 +57,10 @@ class _Template:
             return None
 
     def _fork(self, record: tuple[int, ...], fds: list[int]) -> bool:
-        _, number, _, uses_numpy = record
-        if uses_numpy:
-            _import("numpy")
+        _, number, _, used = record
+        for bit, name in enumerate(protocol.INHERITED):
+            if used >> bit & 1:
+                _import(name)
         gc.freeze()  # A collection in a worker would write to every inherited object, and so copy its page.
         sys.stdout.flush()
         try:
@@ -128,6 +129,8 @@ def main() -> None:
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)
     heap.sharing = False  # Only the owner may number arenas.
+    gc.freeze()  # The collector has been off, as our own imports leave no garbage. The user's may.
+    gc.enable()
     for name in settings.preload:
         _import(name)
 

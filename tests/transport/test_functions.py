@@ -241,3 +241,48 @@ async def test_a_generator_is_fine_for_one_job_or_one_item_each(processes):
 async def test_what_cannot_be_sent_is_named(processes):
     with pytest.raises(aiopool.SerializationError, match="__main__ module itself"):
         await processes.schedule(id, sys.modules["__main__"])
+
+
+def test_slow_imports_wait_until_they_are_needed_and_later_workers_inherit_them(tmp_path):
+    check_script(
+        tmp_path,
+        """
+        def state():
+            import gc, sys
+            return "cloudpickle" in sys.modules, "numpy" in sys.modules, gc.isenabled()
+
+        class Local:
+            pass
+
+        async def main():
+            assert await pool.schedule(state) == state() == (False, False, True)
+            assert list(await pool.schedule(lambda: {1: 2}.keys())) == [1]
+            assert type(await pool.schedule(Local)) is Local
+            await asyncio.gather(pool.schedule(os._exit, 1), return_exceptions=True)
+            assert await pool.schedule(state) == (True, False, True)
+        """,
+    )
+
+
+def test_a_bound_method_is_the_function_that_was_bound(tmp_path):
+    check_script(
+        tmp_path,
+        """
+        class Base:
+            def name(self, ending):
+                return "base" + ending
+
+            @classmethod
+            def kind(cls):
+                return cls.__name__
+
+        class Derived(Base):
+            def name(self, ending):
+                return super().name(ending).upper()
+
+        async def main():
+            assert await pool.schedule(Derived().name, "!") == "BASE!"
+            assert await pool.schedule(super(Derived, Derived()).name, "?") == "base?"
+            assert await pool.schedule(Derived.kind) == "Derived"
+        """,
+    )
