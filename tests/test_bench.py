@@ -399,3 +399,15 @@ def test_the_chart_shows_the_headline_rows_alone(tmp_path):
     assert "shown" in picture
     assert "5x  a peer" in picture
     assert "left out" not in picture
+
+
+async def test_a_coroutine_behind_a_plain_wrapper_is_awaited():
+    ran = []
+
+    async def work():
+        ran.append(1)
+
+    comparison = await compare(lambda: work(), workers=[1], seconds=0.1)
+    on_threads = [m for m in comparison.measurements if m.backend != "process"]
+    assert len(ran) >= sum(m.calls for m in on_threads) > 0
+    assert comparison.recommended.code.startswith("await ")

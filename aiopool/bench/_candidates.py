@@ -1,13 +1,13 @@
 """The ways to run a function that a comparison tries."""
 
 import asyncio
-import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
+from types import CoroutineType
 from typing import Any, Literal
 
 import aiopool
@@ -22,12 +22,13 @@ _HOPELESS = 3  # Once blocks are this many times slower than the best size, smal
 _WARM_UP = 0.02  # Seconds.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Work:
     fn: Callable[..., Any]
     args: tuple[Any, ...]
     total: int | None
     concurrency: int
+    is_async: bool = False  # Learned from the first serial call, as a decorator or an object can hide it.
 
 
 @dataclass(eq=False)
@@ -61,14 +62,14 @@ def describe(error: BaseException) -> str:
 
 async def serial(work: Work) -> Candidate:
     args = work.args if work.total is None else (0, work.total, *work.args)
-    is_async = inspect.iscoroutinefunction(work.fn)
     next_pause = 0.0
 
     async def call() -> None:
         nonlocal next_pause
         try:
             result = work.fn(*args)
-            if is_async:
+            if isinstance(result, CoroutineType):
+                work.is_async = True
                 await result
         except SystemExit as error:  # Out of a task, it would stop the caller's loop.
             raise RuntimeError(f"it called sys.exit({error.code!r})") from error
@@ -87,7 +88,7 @@ def _run_to_end(fn: Callable[..., Any], *args: Any) -> Any:
 async def stdlib(work: Work, backend: PoolBackend, workers: int, stack: AsyncExitStack) -> Candidate:
     executor = ThreadPoolExecutor(workers) if backend == "thread" else ProcessPoolExecutor(workers)
     stack.push_async_callback(asyncio.to_thread, executor.shutdown)
-    fn = partial(_run_to_end, work.fn) if inspect.iscoroutinefunction(work.fn) else work.fn
+    fn = partial(_run_to_end, work.fn) if work.is_async else work.fn
     submit = partial(asyncio.get_running_loop().run_in_executor, executor, fn)
     call: Callable[[], Awaitable[object]] = partial(submit, *work.args)
     size = None

@@ -24,6 +24,10 @@ _ROUNDS = 5
 _MAX_SAMPLES = 20_000  # For each turn. A tiny function makes millions, which change no percentile.
 
 
+class _Bar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # Or it starts a thread that outlives the comparison, even when it is disabled.
+
+
 class _Turn(NamedTuple):
     calls: int
     seconds: float
@@ -75,7 +79,7 @@ async def compare(
         serial = await _candidates.serial(work)
         _raise_if_failed(name, serial)
         bar = stack.enter_context(
-            tqdm(desc="warming up", disable=not progress, leave=False, bar_format="{l_bar}{bar}| {elapsed}")
+            _Bar(desc="warming up", disable=not progress, leave=False, bar_format="{l_bar}{bar}| {elapsed}")
         )
         # The stdlib may fork, so it goes before the others start their threads.
         theirs = [await _candidates.stdlib(work, backend, counts[-1], stack) for backend in ("process", "thread")]
@@ -87,7 +91,7 @@ async def compare(
             candidates.append(theirs.pop())
         measurements = await _measure(candidates, max(deadline - perf_counter(), seconds / 2), bar)
     _raise_if_failed(name, serial)
-    advice = recommend(name, total, bool(args), inspect.iscoroutinefunction(fn), measurements)
+    advice = recommend(name, total, bool(args), work.is_async, measurements)
     return Comparison(name, total, work.concurrency, measurements, advice)
 
 
@@ -130,7 +134,7 @@ def _raise_if_failed(name: str, serial: Candidate) -> None:
         raise TargetError(f"{name} raised {serial.measurement.error}") from serial.exception
 
 
-async def _measure(candidates: list[Candidate], seconds: float, bar: "tqdm[Any]") -> list[Measurement]:
+async def _measure(candidates: list[Candidate], seconds: float, bar: _Bar) -> list[Measurement]:
     working = [candidate for candidate in candidates if candidate.exception is None]
     # A turn cannot end before its calls do, so a slow function gets fewer rounds.
     rounds = min(max(int(seconds / (2 * sum(candidate.cost for candidate in working) + 1e-9)), 1), _ROUNDS)

@@ -83,8 +83,8 @@ class Comparison:
 
     def __str__(self) -> str:
         notes = dict.fromkeys(f"{m.label} failed: {m.error}" for m in self.measurements if m.error)
-        if self.total is not None and any(m.label == "stdlib process" and not m.error for m in self.measurements):
-            notes["stdlib process works on copies: whatever the function writes to its arguments is lost."] = None
+        if self.total is not None and any(m.backend == "process" and not m.error for m in self.measurements):
+            notes["Processes work on copies: what the function writes to anything but a shared array is lost."] = None
         advice = self.recommended
         paragraphs = [
             self.title,
