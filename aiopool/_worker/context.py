@@ -37,18 +37,21 @@ class Worker:
         if self._runner is None:
             import asyncio
 
+            from .job_loop import JobLoop
+
             # With a factory, the runner leaves the thread's current loop alone, for jobs that call asyncio.run.
-            self._runner = asyncio.Runner(loop_factory=asyncio.SelectorEventLoop)
-        loop = self._runner.get_loop()
-        task = self.task = loop.create_task(coroutine)
+            self._runner = asyncio.Runner(loop_factory=JobLoop)
+        loop: Any = self._runner.get_loop()
+        task = self.task = loop.begin(coroutine)
+        returned = False
         try:
-            return loop.run_until_complete(task)
-        except Interrupted:
-            if task.cancel():  # It was waiting, so its `finally` blocks have yet to run.
-                loop.run_until_complete(task)
-            raise
+            loop.run_until_done(task)
+            result, returned = task.result(), True
+            return result
         finally:
             self.task = None
+            if (stopped := self.cancelled()) or not returned:
+                loop.wind_up(task, threads=stopped)
             del task
 
     def close(self) -> None:

@@ -1,0 +1,98 @@
+"""An ``async def`` job shares its worker's loop with the jobs after it, and must leave them nothing to trip on."""
+
+import asyncio
+import contextlib
+import sys
+import time
+
+import pytest
+
+import aiopool
+
+_background = []
+
+
+async def innocent():
+    """Gives whatever else is on the loop a few turns, and returns how many other tasks there are."""
+    for _ in range(10):
+        await asyncio.sleep(0)
+    return len(asyncio.all_tasks()) - 1
+
+
+async def nested(depth, fn, *args):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(nested(depth - 1, fn, *args) if depth else fn(*args))
+
+
+async def crunch(gate):
+    gate.mark()
+    while True:
+        time.sleep(0.001)
+
+
+async def leave():
+    sys.exit(2)
+
+
+@pytest.mark.parametrize("depth", [0, 2])
+async def test_an_interrupt_deep_in_a_jobs_tasks_ends_with_that_job(make_pool, gate, depth):
+    pool = await make_pool("process", 1)
+    job = pool.submit(nested, depth, crunch, gate)
+    await gate.entered()
+    job.cancel()
+    assert await pool.schedule(innocent) == 0
+
+
+@pytest.mark.parametrize("depth", [0, 2])
+async def test_an_exit_deep_in_a_jobs_tasks_ends_with_that_job(make_pool, backend, depth, caplog):
+    pool = await make_pool(backend, 1)
+    with pytest.raises(aiopool.JobError, match="SystemExit"):
+        await pool.schedule(nested, depth, leave)
+    assert await pool.schedule(innocent) == 0
+    assert not caplog.records
+
+
+async def test_a_job_that_fails_takes_its_own_tasks_along_and_no_others(make_pool, backend):
+    async def start(fail):
+        _background.append(asyncio.create_task(asyncio.Event().wait()))
+        if fail:
+            raise KeyError
+
+    pool = await make_pool(backend, 1)
+    await pool.schedule(start, False)
+    with pytest.raises(KeyError):
+        await pool.schedule(start, True)
+    assert await pool.schedule(innocent) == 1
+    _background.clear()
+
+
+async def count_in_a_task(gate, counter):
+    async def count():
+        gate.mark()
+        while True:
+            counter[0] += 1
+            await asyncio.sleep(0)
+
+    await asyncio.wait([asyncio.create_task(count())])
+
+
+async def count_on_a_thread(gate, counter):
+    def count():
+        gate.mark()
+        while True:
+            counter[0] += 1
+
+    await asyncio.to_thread(count)
+
+
+@pytest.mark.parametrize("job", [count_in_a_task, count_on_a_thread])
+async def test_nothing_that_a_cancelled_job_started_writes_once_its_caller_is_released(make_pool, gate, job):
+    pool, counter = await make_pool("process", 1, kill_grace=0.05), aiopool.zeros(1, int)
+    call = asyncio.create_task(pool.schedule(job, gate, counter))
+    await gate.entered()
+    call.cancel()
+    with contextlib.suppress(asyncio.CancelledError):
+        await call
+    last = counter[0]
+    assert await pool.schedule(innocent) == 0
+    assert counter[0] == last
