@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -47,7 +48,38 @@ def _rows_per_block(inputs: list[Array], axis: int, halo: int) -> int:
     rows = _BLOCK_BYTES * length // max(1, *(array.nbytes for array in inputs))
     if inputs[0].ndim > 1 and axis % inputs[0].ndim == inputs[0].ndim - 1:
         rows = max(rows, _NARROWEST)
-    return max(min(rows, count_blocks(length, _FEWEST_BLOCKS)), _ROWS_PER_HALO * halo, 1)
+    rows = max(min(rows, count_blocks(length, _FEWEST_BLOCKS)), _ROWS_PER_HALO * halo, 1)
+    while rows < length and 0 < length % rows <= halo:  # The last slice would be narrower than fn's stencil.
+        rows += 1
+    return rows
+
+
+def _whereabouts(array: Array) -> tuple[str | None, int]:
+    """Return the file that an array maps and where in it the array starts; or no file, and its address."""
+    root = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not isinstance(root, np.memmap) or root.filename is None:
+        return None, array.ctypes.data
+    return os.path.realpath(root.filename), root.offset + array.ctypes.data - root.ctypes.data
+
+
+def _may_overlap(array: Array, out: Array) -> bool:
+    """Like ``np.may_share_memory``, which does not see that two maps of one file are the same data."""
+
+    def extent(view: Array) -> tuple[str | None, int, int]:
+        file, start = _whereabouts(view)
+        reach = [(length - 1) * stride for length, stride in zip(view.shape, view.strides, strict=True)]
+        return (
+            file,
+            start + sum(min(step, 0) for step in reach),
+            start + sum(max(step, 0) for step in reach) + view.itemsize,
+        )
+
+    (file, low, high), (out_file, out_low, out_high) = extent(array), extent(out)
+    return np.may_share_memory(array, out) or (
+        file is not None and file == out_file and low < out_high and out_low < high
+    )
 
 
 class _Input:
@@ -59,7 +91,7 @@ class _Input:
 
     def protect(self, out: Array, rows: int) -> None:
         array, axis, halo = self._array, self._axis, self._halo
-        if (array.ctypes.data, array.shape, array.strides) != (out.ctypes.data, out.shape, out.strides):
+        if (_whereabouts(array), array.shape, array.strides) != (_whereabouts(out), out.shape, out.strides):
             self._array = array.copy()
         elif halo:  # A block overwrites only its own rows, so only what its neighbours read of them needs keeping.
             self._edges = {
@@ -106,12 +138,12 @@ class _Direct:
         if (result := compute(self._fn, self._axis, output, *self._block(start, stop))) is None:
             return
         with self._lock:
-            self._early.append(result)
             if start == 0:
                 output.make_like(result[1])
             if output.array is None:
+                self._early.append((start, result[1].copy()))  # fn may fill the same buffer for our next block.
                 return
-            results, self._early = self._early, []
+            results, self._early = [result, *self._early], []
         _store(output, results)
 
 
@@ -126,7 +158,7 @@ async def map_blocks(
     sources = [_Input(_read_only(array) if call.copies else array, axis, halo) for array in inputs]
     output = Output(out, axis, length)
     for array, source in zip(inputs, sources, strict=True):
-        if out is not None and np.may_share_memory(array, out):
+        if out is not None and _may_overlap(array, out):
             await off_loop(source.protect, out, rows)
 
     def block(start: int, stop: int) -> tuple[Any, ...]:
@@ -137,7 +169,7 @@ async def map_blocks(
     else:
         # Without `out`, even an empty input needs one call, to learn the output's dtype and other axes.
         blocks = (block(start, min(start + rows, length)) for start in range(0, length or int(out is None), rows))
-        reaches_out = in_process and out is not None and shared_lease(out) is not None
+        reaches_out = in_process and out is not None and shared_lease(out) is not None and not np.ma.isMaskedArray(out)
         body = functools.partial(compute, fn, axis, output if reaches_out else None)
         async with Stream(call, body, blocks, star=True, ordered=out is None) as stream:
             stream.gang.track(length, lambda: min(stream.done * rows, length))

@@ -14,7 +14,8 @@ from typing import Any, Self
 from .._backends.jobs import Part, counts_as_cancelled
 from .._transport.exceptions import Raised
 from .._transport.parcel import Mode
-from .._worker.items import LARGEST_CHUNK, Journal, open_records, run_items
+from .._worker.items import run_items
+from .._worker.records import LARGEST_CHUNK, Journal, open_records
 from .gang import Call, Gang
 from .waiting import wait_out
 
@@ -54,11 +55,12 @@ class Stream:
         self.gang = gang = Gang(call, timeout_each=timeout_each)
         gang.holds_pool = not lazy
         self._chunk_time = call.engine.chunk_time
-        self._body = gang.share(functools.partial(run_items, fn, star, go_on, 2 * self._chunk_time), mode)
+        remote = call.copies and call.engine.kind == "executor"  # Its workers cannot map a journal.
+        terms = star, go_on, 2 * self._chunk_time, call.copies, remote, call.name
+        self._body = gang.share(functools.partial(run_items, fn, terms), mode)
         self._source, self._ordered, self._lazy, self._gathered = source, ordered, lazy, gathered
         self._prefetch, self._go_on = prefetch, go_on
         self._name = call.name
-        remote = call.copies and call.engine.kind == "executor"  # Its workers cannot map a journal.
         self._singly = gang.spec.timeout is not None or (go_on and remote)  # Each item is a job for the batcher.
         self._journaled = call.copies and not remote and (lazy or go_on)
         self._journals: list[Journal] = []  # Those that no chunk is using.
@@ -227,9 +229,8 @@ class Stream:
             self._backlog.extendleft([(start + half, items[half:]), (start, items[:half])])
         else:
             results, failed, full, seconds = reply if failure is None else ([Raised(failure)], True, False, 0)
-            if journal is not None:
-                results[:-1] = open_records(results[:-1] if failure is None else journal.read(), self._name)
-                failed = Raised in map(type, results)
+            if failure is not None and journal is not None:
+                results[:0] = open_records(journal.read(), self._name)
             if len(results) < len(items):
                 self._backlog.append((start + len(results), items[len(results) :]))
             if failure is None:

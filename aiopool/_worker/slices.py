@@ -26,7 +26,9 @@ class Output:
         shape = list(result.shape)
         shape[self._axis] = self._length
         array = np.empty(shape, result.dtype)
-        self.array = np.ma.masked_array(array, np.zeros(shape, bool)) if np.ma.isMaskedArray(result) else array
+        if isinstance(result, np.ma.MaskedArray):
+            array = np.ma.masked_array(array, np.zeros(shape, bool), fill_value=result.fill_value)
+        self.array = array
 
     def store(self, start: int, result: Array) -> None:
         assert self.array is not None

@@ -182,3 +182,34 @@ async def test_a_result_that_does_not_fit_is_an_error(pool, fn, out, error, text
 async def test_a_bad_argument_is_refused_by_name(arrays, options, error, text):
     with pytest.raises(error, match=text):
         await aiopool.Pool().map_blocks(identity, *arrays, **options)
+
+
+@pytest.mark.parametrize("kind", ["thread"])
+async def test_no_slice_is_narrower_than_the_stencil(pool):
+    def smooth(block):
+        return np.convolve(block, np.ones(5), "same")
+
+    for length in [*range(5, 70), 257, 2**21 + 1]:
+        values = np.arange(float(length))
+        assert np.array_equal(await pool.map_blocks(smooth, values, halo=2), smooth(values))
+
+
+async def test_a_mask_and_its_fill_value_come_through(pool):
+    values = np.arange(1000.0)
+    out = np.ma.array(aiopool.zeros(1000), mask=np.zeros(1000, bool))
+    await pool.map_blocks(lambda block: np.ma.masked_greater(block, 900), values, out=out)
+    assert out.mask.tolist() == (values > 900).tolist()
+    for dtype, fill_value in (float, -9999), (np.int8, None), (np.uint8, 7):
+        masked = np.ma.array(np.ones(1000, dtype), mask=values > 900, fill_value=fill_value)
+        doubled = await pool.map_blocks(lambda block: block + block, masked)
+        assert np.array_equal(doubled.filled(), (masked + masked).filled())
+
+
+@pytest.mark.parametrize("shift", [0, 3])
+async def test_two_maps_of_one_file_are_the_same_data(pool, tmp_path, shift):
+    values, path = np.arange(1000) ** 2, tmp_path / "values"
+    values.tofile(path)
+    source = np.memmap(path, values.dtype, "r")[: 1000 - shift]
+    out = np.memmap(path, values.dtype, "r+", offset=shift * values.itemsize)
+    await pool.map_blocks(lambda block: window_sum(block, 0, 1), source, out=out, halo=1)
+    assert np.array_equal(out, window_sum(values[: 1000 - shift], 0, 1))

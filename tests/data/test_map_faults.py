@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import aiopool
-from aiopool._worker.items import Journal
+from aiopool._worker.records import Journal
 
 from ..support import identity
 

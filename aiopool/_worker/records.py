@@ -1,0 +1,110 @@
+"""Keeps a chunk's results as they were when each item ended, since the next item may fill the same buffer again.
+
+A record is a value that cannot change any more, or a tuple of ``...`` and a packed value, which can fail by itself.
+"""
+
+from __future__ import annotations
+
+import itertools
+import marshal
+import math
+import numbers
+from collections.abc import Iterator
+from types import NoneType
+from typing import Any, Self
+
+from .._transport import codec, heap
+from .._transport.exceptions import Raised
+from .._transport.parcel import SLOT_THRESHOLD, Parcel
+from .._transport.segments import Lease
+from .context import Interrupted
+
+LARGEST_CHUNK = 4096  # Items.
+ATOMS = frozenset({NoneType, bool, int, float, str, bytes})
+UNFIT = object()
+_MARKS_BYTES = 4 * LARGEST_CHUNK
+_JOURNAL_BYTES = 128 << 10  # The caller's loop reads it whole, so it is less than a loop may copy.
+
+
+def record(value: Any, journaled: bool, remote: bool) -> Any:
+    """Return the record of a result that is not an atom, or `UNFIT`."""
+    kind = type(value)
+    if (kind is tuple or kind is list or kind is dict) and ATOMS.issuperset(map(type, value)):
+        if kind is tuple:
+            return value
+        if kind is list or ATOMS.issuperset(map(type, value.values())):
+            return value.copy()
+    if not journaled and issubclass(kind, numbers.Number):
+        return value
+    parcel = Parcel(reply=True, remote=remote, budget=SLOT_THRESHOLD - 1 if journaled else math.inf)
+    try:
+        codec.pack(value, parcel)
+    except Interrupted:
+        raise
+    except BaseException:  # It goes in the reply as it is, which reports the problem if it was anything but its size.
+        return UNFIT
+    return UNFIT if journaled and parcel.leases else (..., parcel.wire, *parcel.leases.values())
+
+
+def is_packed(entry: Any) -> bool:
+    return type(entry) is tuple and len(entry) > 1 and entry[0] is ...
+
+
+def open_records(records: list[Any], name: str) -> list[Any]:
+    """Return the results that records stand for."""
+
+    def unpack(entry: Any) -> Any:
+        try:
+            return codec.unpack(entry[1])
+        except BaseException as problem:
+            return Raised(codec.failure(f"unpickle the result of {name}", problem))
+
+    return [unpack(entry) if is_packed(entry) else entry for entry in records]
+
+
+class Journal:
+    """Shared memory that holds a chunk's records so far, and outlives its worker. Writing takes no system call.
+
+    An item begins only when the record of the one before it is in the journal. So whatever fault ends the chunk
+    belongs to the last item that began, and those after it have not run. It is read only if there is no reply.
+    """
+
+    def __init__(self, lease: Lease) -> None:
+        self._lease = lease
+        memory = memoryview(lease).cast("B")
+        # Mark 0 counts the items that have begun. Mark n is where the n-th record ends.
+        self._marks, self._records = memory[:_MARKS_BYTES].cast("I"), memory[_MARKS_BYTES:_JOURNAL_BYTES]
+        self.full = False  # In the worker: a record did not fit.
+
+    def __reduce__(self) -> Any:
+        return Journal, (self._lease,)
+
+    @classmethod
+    def allocate(cls) -> Self:
+        return cls(heap.allocate(_JOURNAL_BYTES)[0])
+
+    @property
+    def begun(self) -> int:
+        return self._marks[0]
+
+    def clear(self) -> None:
+        self._marks[0] = 0
+
+    def admit(self, items: list[Any], records: list[Any]) -> Iterator[Any]:
+        """Yield each item once the last of ``records`` has been written. It ends early if one does not fit."""
+        marks, memory, dumps = self._marks, self._records, marshal.dumps
+        start, room = 0, len(memory)
+        for begun, item in enumerate(items):
+            if begun:
+                if (end := start + len(data := dumps(records[-1]))) > room:
+                    self.full = True
+                    return
+                memory[start:end] = data
+                marks[begun] = start = end
+            marks[0] = begun + 1
+            yield item
+
+    def read(self) -> list[Any]:
+        """Return the records of all items but the last that began."""
+        edges = itertools.pairwise([0, *self._marks[1 : self.begun]])
+        return [marshal.loads(self._records[start:end]) for start, end in edges]
