@@ -114,13 +114,13 @@ class Scheduler(Generic[J]):
         # Unlist before looking. Otherwise: 1. we see no job; 2. a caller appends without the lock, sees the queue
         # listed and tells nobody; 3. we unlist it, and that job is stranded.
         queue.listed = False
-        if queue.jobs or queue.bulk or queue.ranked:
+        if queue.jobs or queue.bulk.count or queue.ranked:
             queue.listed = True
             self.ready |= queue.bit
         else:
             self.ready &= ~queue.bit
         only = self._queues.get(self.ready)
-        self.solo = None if only is None or only.bulk or only.ranked else only
+        self.solo = None if only is None or only.bulk.count or only.ranked else only
 
     def place(self, queue: Queue[J]) -> int | None:
         """Return the best idle worker for a job of this queue, now counted as busy."""
@@ -184,7 +184,7 @@ class Scheduler(Generic[J]):
         batch: list[J] = []
         priority, bulk = first.spec.priority, first.spec.bulk
         for _ in range(min(most, len(queue) // queue.allowed.bit_count())):
-            job = queue.pop(now)
+            job = queue.pop(now, first)
             if job is None:
                 break
             if job.spec.priority != priority or job.spec.bulk is not bulk or not fits(job):

@@ -1,6 +1,7 @@
 """Promises about many decisions in a row, which no single step can show."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -77,3 +78,16 @@ def test_closed_loops_leave_no_queue_behind():
         scheduler.remove_lane(lane)
     assert scheduler.take(1, 1.0) is None
     assert scheduler.queue(add_lane(scheduler)).bit == 1
+
+
+def test_many_item_calls_take_turns_and_batch_apart():
+    scheduler, queue = make(1, 1)
+    long, short = (SimpleNamespace(priority=0, bulk=True) for _ in range(2))
+    for spec in [long] * 10 + [short] * 2:
+        queue.push(SimpleNamespace(spec=spec, queued_at=1.0))
+    scheduler.review(queue)
+    first = scheduler.take(0, 1.0)
+    batch = scheduler.take_more(queue, first, 3, lambda job: True, 1.0)
+    assert [job.spec is long for job in (first, *batch)] == [True] * 4
+    scheduler.give_back(queue, batch)
+    assert [scheduler.take(0, 1.0).spec is short for _ in range(5)] == [True, False, True, False, False]
