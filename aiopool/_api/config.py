@@ -157,4 +157,5 @@ def make_config(threads: Any, processes: Any, backend: Any, name: Any, options: 
         force_serialization=bool(options.get("force_serialization")),
         context_vars=_items("context_vars", options.get("context_vars"), ContextVar),
         executor=executor,
+        originals={},
     )

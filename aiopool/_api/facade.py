@@ -151,6 +151,7 @@ class PoolExecutor(concurrent.futures.Executor):
             RuntimeError: a job or a callback asked to wait, and so might wait for itself.
         """
         self._open = False
+        self._unfinished.difference_update([job for job in self._unfinished.copy() if job.spec.engine.inherited()])
         if cancel_futures:
             for job in self._unfinished.copy():
                 job.cancel()

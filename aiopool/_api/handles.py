@@ -47,7 +47,7 @@ class _Footprint:
         if local is not None:
             _drop_state(local())
         engine, self.engine = self.engine, None
-        return [] if engine is None else engine.forget(self.token, True)
+        return [] if engine is None or engine.inherited() else engine.forget(self.token, True)
 
     def erase_later(self) -> None:
         if self.engine is not None:

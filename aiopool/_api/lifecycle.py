@@ -192,6 +192,7 @@ class Lifecycle:
     def _refuse_conflicts(self, options: dict[str, Any]) -> None:
         """Compare options by what they come to, so that ``cpus=[0]`` agrees with ``cpus=range(1)``."""
         unchanged = self._config._asdict()
+        del unchanged["originals"]
         if "numa_node" in options:
             del unchanged["cpus"]
         asked = Lifecycle(**unchanged | options)

@@ -21,6 +21,7 @@ class Map(Generic[R]):
 
     def __init__(
         self,
+        pool: object,
         call: Call,
         fn: Callable[..., Any],
         iterables: tuple[Any, ...],
@@ -31,6 +32,7 @@ class Map(Generic[R]):
     ) -> None:
         if not iterables:
             raise TypeError("map() needs at least one iterable after fn")
+        self._pool = pool  # It would close if nothing referred to it.
         self._call, self._fn, self._with_index = call, fn, with_index
         self._settings: dict[str, Any] = {
             "star": len(iterables) > 1,

@@ -6,6 +6,7 @@ import asyncio
 import concurrent.futures
 import functools
 import inspect
+import sys
 from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import (
     TYPE_CHECKING,
@@ -21,6 +22,7 @@ from typing import (
 )
 
 from .._backends.config import Backend
+from .._backends.jobs import name_of
 from . import checks, handles, options, ranges
 from .facade import PoolExecutor
 from .gang import Call
@@ -40,6 +42,14 @@ R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 Async = Coroutine[Any, Any, R]
 Items = Iterable[Any] | AsyncIterable[Any]
+
+_REQUEST_PARTS = frozenset(
+    {
+        ("starlette.requests", "HTTPConnection"),
+        ("starlette.responses", "Response"),
+        ("starlette.background", "BackgroundTask"),
+    }
+)
 
 
 class _Offloader(Protocol):
@@ -269,7 +279,7 @@ class Pool(Lifecycle):
             **options: See `ManyOptions`. Here ``timeout`` is for each item.
         """
         call = Call(self._runtime, fn, (), options)
-        return Map(call, fn, iterables, ordered, prefetch, return_exceptions, with_index)
+        return Map(self, call, fn, iterables, ordered, prefetch, return_exceptions, with_index)
 
     async def register(
         self,
@@ -319,8 +329,20 @@ def _offload(pool: Pool, given: dict[str, Any]) -> Callable[[Any], Any]:
 
         @functools.wraps(fn)
         async def offloaded(*args: Any, **kwargs: Any) -> Any:
+            if kwargs and "starlette" in sys.modules and pool._runtime.spec(given).engine.copies:
+                _refuse_request_parts(fn, kwargs)
             return await pool.schedule(functools.partial(fn, **kwargs) if kwargs else fn, *args, **given)
 
         return offloaded
 
     return decorate
+
+
+def _refuse_request_parts(fn: object, kwargs: dict[str, Any]) -> None:
+    """FastAPI gives a handler these to act on, and would never see what was done to a copy."""
+    for name, value in kwargs.items():
+        if not _REQUEST_PARTS.isdisjoint((cls.__module__, cls.__name__) for cls in type(value).__mro__):
+            raise TypeError(
+                f"{name_of(fn)} takes a {type(value).__name__} as {name!r}, but another process would get only a copy. "
+                "Use it in an `async def` handler, and offload the function that it calls"
+            )

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import functools
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -164,6 +166,7 @@ class Runtime:
                 return
             self.supervisor.start()
             _started.add(self)
+        _close_with_multiprocessing(os.getpid())
         sizes = ", ".join(f"{size} {kind} workers (from {source})" for kind, (size, source) in self.sizes.items())
         _log.info("Pool %r has %s", self.config.name, sizes)
 
@@ -175,7 +178,7 @@ class Runtime:
             first, self.closing = not self.closing, True
             for engine in self.engines.values():
                 engine.room = 0
-                engine.deciding.recover()
+            self.recover()
         if self.supervisor.thread is None:
             if first:
                 self.closed.set_result(None)
@@ -184,6 +187,11 @@ class Runtime:
             for engine in self.engines.values():
                 engine.cancel_all()
         self.supervisor.defer(self._stop_if_quiet)
+
+    def recover(self) -> None:
+        """Release the locks that a `KeyboardInterrupt` has left with the calling thread."""
+        for engine in self.engines.values():
+            engine.deciding.recover()
 
     def close_later(self) -> None:
         """The same for a finalizer, which may take no lock."""
@@ -225,6 +233,30 @@ def _close_all() -> None:
         runtime.close(cancel=True)
     for runtime in runtimes:
         runtime.join()
+
+
+@functools.cache
+def _close_with_multiprocessing(pid: int) -> None:
+    """A forked child of ``multiprocessing`` runs that library's finalizers at its end, and not our exit handler."""
+    if "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process() is not None:
+        sys.modules["multiprocessing.util"].Finalize(None, _close_after_other_threads, exitpriority=0)
+
+
+def _close_after_other_threads() -> None:
+    def close() -> None:
+        me = threading.current_thread()
+        while others := [
+            other for other in threading.enumerate() if other.is_alive() and not other.daemon and other is not me
+        ]:
+            others[0].join()
+        _close_all()
+
+    if threading.main_thread().is_alive():  # The other threads have yet to be waited for, and may still use a pool.
+        for runtime in _started.copy():
+            runtime.recover()
+        threading.Thread(target=close, name="aiopool-exit", daemon=False).start()
+    else:
+        _close_all()
 
 
 if _os.POSIX:

@@ -154,7 +154,7 @@ class BatchEngine(Engine):
         child, jobs, budget = task
         first = jobs[0]
         try:
-            shipment = Shipment(child, budget, self.config.context_vars)
+            shipment = Shipment(child, budget, self.config)
             shipment.add(first, child.seat.tally(first).result_sizes)
         except BaseException as problem:
             if budget == math.inf:

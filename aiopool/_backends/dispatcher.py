@@ -84,6 +84,7 @@ class Dispatcher:
             queue = job.queue = port.main if spec.plain else self._queue_for(spec, port)
             if spec.group is not None:
                 spec.group.parts.add(job)
+                spec.group.expires = min(spec.group.expires, job.queued_at + spec.group.queue_timeout)
             if spec.group is not None and spec.group.stop is not None:
                 job.stop = spec.group.stop
                 self.deciding.afterwards.append((post, job))
@@ -241,8 +242,7 @@ class Dispatcher:
                 self._turn_away(part, reason)
 
     def _expire(self, job: Job, seconds: float) -> None:
-        text = f"{label(job)} did not start within {seconds:g} s (queue_timeout). It never ran."
-        self._turn_away(job, Overloaded(text))
+        self._turn_away(job, waited_out(job, seconds))
 
     def _expire_group(self, group: Group) -> None:
         group.stop = group.stop or Overloaded(f"{group.name} waited out its queue_timeout. It never ran.")
@@ -257,3 +257,7 @@ class Dispatcher:
             self._deadlines = sorted(entry for entry in deadlines if entry[2]() in self.waiting)
         for group in [group for group in self.groups if not group.began and now > group.expires and group.parts]:
             self._expire_group(group)
+
+
+def waited_out(job: Job, seconds: float) -> Overloaded:
+    return Overloaded(f"{label(job)} did not start within {seconds:g} s (queue_timeout). It never ran.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import math
+import os
 from asyncio import get_running_loop
 from collections.abc import Callable
 from contextvars import Context, copy_context
@@ -50,9 +51,14 @@ class Engine(Dispatcher):
         self.room = 0  # Set by the host. With fewer calls waiting, it would admit one, and need not be asked.
         self.ports: dict[asyncio.AbstractEventLoop | None, Port] = {}  # Changed under `deciding`, like all below.
         self.ended = False
+        self._pid = os.getpid()
         self._cancelling = False  # The pool is closing, and cancels what is left.
         self._longest_grace = math.inf  # Once it does, no call's own grace may outlast the pool's.
         self.port(None)
+
+    def inherited(self) -> bool:
+        """Return whether this is a forked child's copy of its parent's engine, which it must leave alone."""
+        return self._pid != os.getpid()
 
     # What a backend does. The private ones are called under the lock.
 
@@ -87,13 +93,31 @@ class Engine(Dispatcher):
         port = self.ports.get(loop)
         if port is None:
             with self.deciding:
+                if loop in self.ports:  # `_drop_unused_ports` had taken it out for a moment.
+                    return self.ports[loop]
                 self._drop_closed_ports()
+                self._drop_unused_ports()
                 port = Port(loop)
                 self.scheduler.add_lane(port)
                 port.main = self.scheduler.queue(port)
                 self.ports[loop] = port
                 self._open_port(port)
         return port
+
+    def _drop_unused_ports(self) -> None:
+        """Let go of loops that have stopped and have no work here, as their owners may never close them."""
+        for loop, port in list(self.ports.items()):
+            if loop is None or port.bound or loop.is_running():
+                continue
+            # Take it out before looking. Otherwise: 1. we find it unused; 2. its loop runs again and queues a job,
+            # without the lock; 3. we drop that queue.
+            del self.ports[loop]
+            used = loop.is_running() or any(group.lane is port for group in self.groups)
+            if used or any(port_of(job) is port for job in self.jobs()):
+                self.ports[loop] = port
+            else:
+                self.scheduler.remove_lane(port)
+                self._close_port(port)
 
     def _drop_closed_ports(self) -> None:
         for port in [port for port in self.ports.values() if port.closed()]:

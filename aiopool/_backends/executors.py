@@ -6,6 +6,7 @@ import concurrent.futures
 import itertools
 import math
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from time import perf_counter
@@ -15,10 +16,12 @@ from .._transport import codec
 from .._transport.exceptions import unwrap
 from .._transport.parcel import Parcel, Wire
 from .._worker import visiting
+from .dispatcher import waited_out
 from .engine import Host
 from .jobs import Job, Resident, label
 from .threads import ThreadEngine, ThreadSeat
 
+_LEAST_WAIT = 0.1  # Seconds. Even an idle executor takes a moment to begin, which is not queueing.
 _STANDARD = concurrent.futures.ThreadPoolExecutor, concurrent.futures.ProcessPoolExecutor
 
 
@@ -29,7 +32,9 @@ class ExecutorEngine(ThreadEngine):
         super().__init__(host, size)
         assert self.config.executor is not None
         self._executor = self.config.executor
-        self.copies, self.claims_ranges = not isinstance(self._executor, concurrent.futures.ThreadPoolExecutor), False
+        isolated = isinstance(self._executor, getattr(concurrent.futures, "InterpreterPoolExecutor", ()))
+        self.copies = isolated or not isinstance(self._executor, concurrent.futures.ThreadPoolExecutor)
+        self.claims_ranges = False
         self._invoke = self._invoke_remote if self.copies else self._invoke_local
         if self.copies:
             self.chunk_time = 0.05  # A cluster takes a millisecond or two to run an empty task.
@@ -57,6 +62,8 @@ class ExecutorEngine(ThreadEngine):
             if job.stop is not None:
                 with self.deciding:
                     self._stop_running(seat, job)
+            if (limit := job.spec.queue_timeout) is not None and isinstance(self._executor, _STANDARD):
+                _wait_for_start(future, job, limit)
             return future.result()
         finally:
             del self._in_flight[seat.index]
@@ -130,6 +137,15 @@ class ExecutorEngine(ThreadEngine):
         with self.deciding:
             self._residents.pop(token, None)
         return []
+
+
+def _wait_for_start(future: concurrent.futures.Future[Any], job: Job, limit: float) -> None:
+    """Apply a ``queue_timeout`` to the executor's own queue, where a ``cancel`` that succeeds means it never ran."""
+    try:
+        future.exception(min(max(job.queued_at + limit - perf_counter(), _LEAST_WAIT), threading.TIMEOUT_MAX))
+    except TimeoutError:
+        if future.cancel():
+            raise waited_out(job, limit) from None
 
 
 def _has_timeout(job: Job) -> bool:

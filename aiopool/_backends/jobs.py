@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._errors import PoolClosed
 from .._transport import codec
-from .._transport.parcel import Mode, Parcel, TooHeavy
+from .._transport.parcel import Mode, Originals, Parcel, TooHeavy
 
 if TYPE_CHECKING:
     from .._scheduler.queues import Queue
@@ -174,7 +174,8 @@ class Group:
     def __init__(self, name: str | None, timeout: float | None = None, queue_timeout: float | None = None) -> None:
         self.name = name  # None for the pool's own errands, which are not counted.
         self.timeout = timeout  # For the call as a whole.
-        self.expires = math.inf if queue_timeout is None else perf_counter() + queue_timeout
+        self.queue_timeout = math.inf if queue_timeout is None else queue_timeout
+        self.expires = math.inf  # Under the engine's lock. That long after its first part was queued.
         self.parts: set[Job] = set()  # Those not yet delivered. Copy it to iterate.
         self.began = 0.0  # Under the engine's lock. When its first part started.
         self.seat: Seat | None = None  # Where that was.
@@ -204,13 +205,14 @@ class Resident:
     def __call__(self, *args: Any) -> Any:
         return self.target(*args)
 
-    def pack(self, budget: float = math.inf, remote: bool = False) -> Parcel:
+    def pack(self, budget: float = math.inf, remote: bool = False, originals: Originals | None = None) -> Parcel:
         if self.parcel is None:
             if not self._lock.acquire(blocking=budget == math.inf):
                 raise TooHeavy
             try:
                 if self.parcel is None:
-                    parcel = codec.pack(self.target, Parcel(self.mode, budget=budget, remote=remote), _RESEND_LIMIT)
+                    parcel = Parcel(self.mode, budget=budget, remote=remote, originals=originals)
+                    codec.pack(self.target, parcel, _RESEND_LIMIT)
                     copies = parcel.size if self.mode is Mode.COPIED else 0
                     self.keep |= max(codec.pickle_length(parcel.wire), copies) > _RESEND_LIMIT
                     for lease in parcel.leases.values() if self.registered else ():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import marshal
-from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
@@ -12,6 +11,7 @@ from .._transport import codec, heap, surroundings
 from .._transport.parcel import Parcel, Wire
 from .._transport.protocol import LENGTH
 from .child import Cargo, Child
+from .config import Config
 from .jobs import Job, Resident, label
 
 _MOST_SPARES = 1024  # Slots lent for one result.
@@ -20,10 +20,10 @@ _MOST_SPARES = 1024  # Slots lent for one result.
 class Shipment:
     """A batch that is being packed, without the engine's lock."""
 
-    __slots__ = ("budget", "cargo", "child", "orders", "surroundings", "variables")
+    __slots__ = ("budget", "cargo", "child", "orders", "originals", "surroundings", "variables")
 
-    def __init__(self, child: Child, budget: float, variables: tuple[ContextVar[Any], ...]) -> None:
-        self.child, self.budget, self.variables = child, budget, variables
+    def __init__(self, child: Child, budget: float, config: Config) -> None:
+        self.child, self.budget, self.variables, self.originals = child, budget, config.context_vars, config.originals
         self.surroundings = surroundings.current()
         self.orders: list[tuple[Any, ...]] = []
         self.cargo: dict[Job, Cargo] = {}
@@ -38,7 +38,7 @@ class Shipment:
         if type(fn) is not Resident:
             target = codec.address_for_job(fn)
         else:
-            parcel = fn.pack(self.budget)
+            parcel = fn.pack(self.budget, originals=self.originals)
             target, keep, result_sizes = fn.token, fn.keep, result_sizes or fn.result_sizes
             if parcel.leases:
                 self._carry(job, parcel)
@@ -60,7 +60,7 @@ class Shipment:
         if (plain := codec.pack_plain(value)) is not None:
             self.budget -= len(plain)
             return plain
-        parcel = codec.pack(value, Parcel(budget=self.budget))
+        parcel = codec.pack(value, Parcel(budget=self.budget, originals=self.originals))
         wire = parcel.wire
         if type(wire) is bytes:
             self.budget -= len(wire)

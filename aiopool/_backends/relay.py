@@ -38,6 +38,8 @@ def _record(fields: dict[str, Any]) -> logging.LogRecord:
     fields["exc_info"] = None if error is None else (type(error), error, error.__traceback__)
     record = logging.getLogRecordFactory()(*map(fields.get, _FACTORY_ARGUMENTS))
     fields["relativeCreated"] = record.relativeCreated + 1000 * (fields["created"] - record.created)
+    if fields["levelname"] == f"Level {fields['levelno']}":  # Only we were told its name.
+        del fields["levelname"]
     # What our own record factory adds, such as a request id, comes from the caller's context and stays.
     added = {name: value for name, value in vars(record).items() if name not in _STANDARD_FIELDS}
     vars(record).update(fields | added)

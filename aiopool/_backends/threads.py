@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from .. import _os
 from .._errors import PoolError, caused, contain, without_frames_of
-from .._transport import codec
+from .._transport import codec, functions
 from .._transport.exceptions import Raised, unwrap
 from .._transport.parcel import Parcel
 from .._worker import context
@@ -80,6 +80,8 @@ class ThreadEngine(Engine):
         _os.tune_thread(f"{config.name}-t{seat.index}", config.cpus, config.nice)
         seat.cpu_clock = _os.cpu_clock()
         if config.initializer is not None:
+            with self.deciding:
+                functions.note_originals(config.initializer, config.originals)
             settle(config.initializer())
 
     def _live(self, seat: ThreadSeat) -> None:

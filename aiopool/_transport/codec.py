@@ -19,6 +19,9 @@ from .segments import Lease
 
 PIPE_LIMIT = 32 << 10  # Bytes. A longer pickle goes through shared memory.
 _NUMBERS = frozenset({NoneType, bool, int, float})
+# The generators behind `random.random` and `np.random.rand`, by module. A copy would repeat its numbers on every call.
+_GENERATORS = {"random": "_inst", "numpy.random.mtrand": "_rand"}
+
 _Reducer = Callable[[Any, Parcel], Any]
 
 
@@ -78,6 +81,10 @@ def _reduce_raised(raised: exceptions.Raised, parcel: Parcel) -> Any:
     return exceptions.reduce_raised(raised, dumps)
 
 
+def _reduce_generator(address: str, generator: object, parcel: Parcel) -> Any:
+    return (functions.at_address, (address,)) if generator is functions.at_address(address) else NotImplemented
+
+
 def _reduce_lease(lease: Lease, parcel: Parcel) -> Any:
     return segments.held, (parcel.refer(lease),)
 
@@ -128,6 +135,8 @@ def _choose_reducer(cls: type) -> _Reducer | None:
         from .arrays import reduce_array
 
         reducer = reduce_array
+    if reducer is None and (name := _GENERATORS.get(str(cls.__module__))) is not None:
+        reducer = functools.partial(_reduce_generator, f"{cls.__module__}:{name}")
     if reducer is None and cls is not BuiltinFunctionType and modules.is_standard(cls.__module__):
         import cloudpickle  # It knows some of Python's own types. See `protocol.INHERITED` for why it loads late.
 

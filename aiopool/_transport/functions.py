@@ -9,17 +9,19 @@ import marshal
 import pickle
 import sys
 from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from . import modules
-from .parcel import Parcel
+from .parcel import Originals, Parcel
 
 _CACHE_SIZE = 4096
 _SCOPE_KEYS = ("__name__", "__package__", "__file__")
 _SEES_ALL_GLOBALS = frozenset({"globals", "eval", "exec"})
 _LOADS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
 _LEAVES = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes)))  # They refer to no function.
+_UNSET = object()
+_DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _INLINE = "="  # Starts an address that holds the whole function.
 
 
@@ -161,6 +163,8 @@ def reduce_function(fn: FunctionType, parcel: Parcel) -> Any:
     if (address := address_of(fn)) is not None:
         # Pickle must write our own rebuilding functions by itself, or it would never get started.
         return NotImplemented if address.startswith("aiopool._transport") else (at_address, (address,))
+    if fn.__code__ is _DISPATCHER:  # Its closure holds weak references.
+        return functools.singledispatch, (vars(fn)["__wrapped__"],), dict(vars(fn)["registry"]), None, None, _register
     form, memo, extras = _form(fn), parcel.memo, _extras(fn)
     scope = cells = values = contents = None
     carried: list[Any] = []
@@ -169,6 +173,8 @@ def reduce_function(fn: FunctionType, parcel: Parcel) -> Any:
         names = fn.__globals__
         scope = memo.setdefault(id(names), {})
         values = {name: names[name] for name in form.code.reads if name in names}
+        if parcel.originals:
+            _undo_initializer(values, parcel.originals.get(id(names), {}))
         carried += values.values()
     if fn.__closure__:
         cells = [memo.setdefault(id(cell), []) for cell in fn.__closure__]
@@ -183,6 +189,39 @@ def reduce_function(fn: FunctionType, parcel: Parcel) -> Any:
     if extras is None and kinds <= _LEAVES:
         return _make, (form.data, scope, cells, state)
     return _make, (form.data, scope, cells), state, None, None, _fill  # In two steps, as it may refer to itself.
+
+
+def _register(dispatcher: Any, registry: dict[type, Any]) -> None:
+    for cls, implementation in registry.items():
+        dispatcher.register(cls, implementation)
+
+
+def _undo_initializer(values: dict[str, Any], originals: dict[str, Any]) -> None:
+    for name in values.keys() & originals.keys():
+        if (value := originals[name]) is _UNSET:
+            del values[name]
+        else:
+            values[name] = value
+
+
+def note_originals(initializer: object, originals: Originals) -> None:
+    """Note the globals that an initializer assigns, before it first runs on a thread and so changes the caller's."""
+    seen: dict[int, object] = {}
+    left: list[Any] = [initializer]
+    while left:
+        if id(fn := left.pop()) in seen:
+            continue
+        seen[id(fn)] = fn
+        if type(fn) is functools.partial:
+            left.append(fn.func)
+        elif type(fn) is MethodType:
+            left.append(fn.__func__)
+        elif type(fn) is FunctionType and address_of(fn) is None:
+            scope, code = fn.__globals__, examine(fn.__code__)
+            left += [*map(scope.get, code.reads), *cell_values(fn).values()]
+            if code.writes:
+                before = {name: scope.get(name, _UNSET) for name in code.writes}
+                originals[id(scope)] = before | originals.get(id(scope), {})
 
 
 def cell_values(fn: FunctionType) -> dict[int, Any]:

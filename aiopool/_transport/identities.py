@@ -11,7 +11,7 @@ import weakref
 from contextvars import Context, ContextVar
 from typing import Any
 
-from . import modules
+from . import copies, modules
 from .parcel import Parcel
 
 _Token = tuple[bytes, int]  # The process that first sent the object, and a serial number.
@@ -20,8 +20,6 @@ _me = os.urandom(8)
 _serial = itertools.count()
 _tokens: weakref.WeakKeyDictionary[type, _Token] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[_Token, type] = weakref.WeakValueDictionary()
-# The classes that were rebuilt here, each with the fixed part that it last got (None at first) and the names in it.
-_copies: weakref.WeakKeyDictionary[type, tuple[bytes | None, set[str]]] = weakref.WeakKeyDictionary()
 
 
 def _become_another_process() -> None:
@@ -43,7 +41,7 @@ def reduce_class(cls: type, parcel: Parcel) -> Any:
     if not parcel.reply and (plan := blueprints.blueprint(cls, _refer)) is not None:
         live = {name: vars(cls)[name] for name in plan.live}
         contents = plan.fixed, plan.needs, live, False
-        return _adopt_class, (token or _token(cls), plan.skeleton, plan.bases), contents, None, None, _fill_class
+        return _adopt_class, (token or _token(cls), plan.skeleton, plan.bases), contents, None, None, copies.fill_class
     reduced = blueprints.take_apart(cls)
     if reduced is NotImplemented or len(reduced) == 2:
         return reduced
@@ -54,7 +52,7 @@ def reduce_class(cls: type, parcel: Parcel) -> Any:
         ((fill, state, ()), (), {}, parcel.reply),
         None,
         None,
-        _fill_class,
+        copies.fill_class,
     )
 
 
@@ -87,24 +85,8 @@ def _adopt_class(token: _Token, skeleton: Any, bases: object = None) -> type:
         make, arguments = pickle.loads(skeleton) if type(skeleton) is bytes else skeleton
         cls = _classes[token] = make(*arguments)
         _tokens[cls] = token
-        _copies[cls] = None, set()
+        copies.add(cls)
     return cls
-
-
-def _fill_class(cls: type, contents: Any) -> None:
-    """Give a class its attributes. A call refreshes the worker's copy; a result never changes the caller's."""
-    fixed, _, live, reply = contents
-    if (entry := _copies.get(cls)) is None or (reply and entry[0] is not None):
-        return
-    if entry[0] != fixed:
-        fill, state, live_names = pickle.loads(fixed) if type(fixed) is bytes else fixed
-        names = {*state[0], *live_names}
-        for name in (entry[1] - names) & vars(cls).keys():
-            delattr(cls, name)
-        fill(cls, state)
-        _copies[cls] = fixed if type(fixed) is bytes else b"", names
-    for name, value in live.items():
-        setattr(cls, name, value)
 
 
 # Context variables cannot be pickled, and do not know their module.

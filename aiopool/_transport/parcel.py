@@ -15,6 +15,9 @@ SLOT_THRESHOLD = max(32 << 10, mmap.PAGESIZE)
 
 # What crosses the pipe: a pickle, or (pickle or its slot and length, slots used, out-of-band buffers).
 Wire = bytes | tuple[bytes | tuple[int, int], list[tuple[int, bool]], list[tuple[int, int]]]
+# By the id of a module's globals: what those that an initializer assigns were before it ran on the caller's threads.
+# Those are what a worker process is sent, as it runs the initializer itself, and a connection would not even pickle.
+Originals = dict[int, dict[str, Any]]
 
 
 class Mode(enum.Enum):
@@ -32,17 +35,36 @@ class TooHeavy(BaseException):
 class Parcel:
     """A value on its way to another process. The shared memory that it names stays put while the parcel lives."""
 
-    __slots__ = ("budget", "buffers", "leases", "memo", "mode", "remote", "reply", "size", "wire", "writable")
+    __slots__ = (
+        "budget",
+        "buffers",
+        "leases",
+        "memo",
+        "mode",
+        "originals",
+        "remote",
+        "reply",
+        "size",
+        "wire",
+        "writable",
+    )
 
     wire: Wire
 
     def __init__(
-        self, mode: Mode = Mode.ONCE, *, budget: float = float("inf"), reply: bool = False, remote: bool = False
+        self,
+        mode: Mode = Mode.ONCE,
+        *,
+        budget: float = float("inf"),
+        reply: bool = False,
+        remote: bool = False,
+        originals: Originals | None = None,
     ) -> None:
         self.mode = mode
         self.budget = budget  # Bytes that packing may copy.
         self.reply = reply  # It goes from a worker to the caller.
         self.remote = remote  # The receiver cannot map our memory.
+        self.originals = originals
         self.size = 0  # Bytes copied so far.
         self.writable = False  # The receiver will be able to write to the sender's arrays.
         self.leases: dict[int, Lease] = {}

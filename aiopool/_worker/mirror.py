@@ -48,8 +48,11 @@ class Mirror:
             setattr(sys, name, stream)
             self._raw.append(raw)
             self._streams.append(stream)
+        self._standard = sys.stdout, sys.stderr  # What each job starts with.
 
     def flush(self) -> None:
+        """End a job's output."""
+        sys.stdout, sys.stderr = self._standard
         for stream in self._streams:
             try:
                 stream.flush()
@@ -81,6 +84,7 @@ class Mirror:
         self.place = Place()
 
     def keep_changes(self) -> None:
-        """Keep what the initializer added to the environment and the path."""
+        """Keep what the initializer added to the environment and the path, and the streams that it chose."""
+        self._standard = sys.stdout, sys.stderr
         self._overrides.update(os.environ.items() - self.place.environ.items())
         self._added_paths = [entry for entry in sys.path if entry not in self.place.path]

@@ -20,7 +20,7 @@ from typing import Any
 
 from .. import _os
 from .._errors import contain, without_frames_of
-from .._transport import codec, functions, heap, modules, protocol
+from .._transport import codec, copies, functions, heap, modules, protocol
 from .._transport.exceptions import Raised
 from .._transport.parcel import Parcel, Wire
 from .._transport.protocol import CANCELLED, LENGTH, RUNNING, STARTED, WANTED, Settings
@@ -96,7 +96,7 @@ class ProcessWorker(context.Worker):
             if initializer is not None and type(value := initializer()) is CoroutineType:
                 self.finish(value)
 
-        own_globals.initialize(call)
+        copies.keep_assigned(lambda: own_globals.initialize(call))
         self._mirror.keep_changes()
         self._context = copy_context()
 
@@ -200,9 +200,9 @@ class ProcessWorker(context.Worker):
             variable.set(value)
         if resident is None or token in self.residents:
             return None
-        fn = codec.unpack(resident)
-        if keep:
-            self.residents[token] = fn
+        if not keep:
+            return codec.unpack(resident)
+        fn = self.residents[token] = copies.snapshot(lambda: codec.unpack(resident))
         return fn
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._errors import contain
-from .._transport import codec
+from .._transport import codec, copies
 from .._transport.exceptions import Raised
 from .._transport.parcel import Parcel, Wire
 from . import context
@@ -57,7 +57,7 @@ def run_packed(
         if token is None:
             fn, args = args
         elif fn is None and resident is not None:
-            fn = codec.unpack(resident)
+            fn = copies.snapshot(lambda: codec.unpack(resident))
             if token in alive:
                 _, fn = known.setdefault(token, (serial, fn))
     except Exception as problem:

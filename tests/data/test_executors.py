@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import operator
 import os
+import sys
 import threading
 from collections import Counter
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -13,7 +14,7 @@ import pytest
 
 import aiopool
 
-from ..support import identity, until, waits_without_timing_out
+from ..support import identity, run_script, until, waits_without_timing_out
 
 
 @pytest.fixture(params=["thread executor", "process executor"])
@@ -162,3 +163,28 @@ async def test_a_worker_drops_a_released_handle_with_its_next_job(pool, make_gat
     both.open()
     await jobs
     assert sorted(freed.pids) == sorted(made.pids) != []
+
+
+async def test_a_queue_timeout_covers_the_executors_own_queue(make_gate):
+    busy, ran = make_gate(), make_gate()
+    with ThreadPoolExecutor(1) as executor:
+        executor.submit(busy.hold)
+        async with aiopool.Pool(executor=executor, backend="executor") as pool:
+            outcome = await asyncio.gather(pool.schedule(ran.mark, queue_timeout=0.01), return_exceptions=True)
+        busy.open()
+    assert (type(outcome[0]), ran.pids) == (aiopool.Overloaded, [])
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="needs Python 3.14")
+def test_an_executor_of_interpreters_gets_copies(tmp_path):
+    source = """
+        import asyncio, concurrent.futures, aiopool
+
+        async def main():
+            with concurrent.futures.InterpreterPoolExecutor(1) as executor:
+                async with aiopool.Pool(executor=executor, backend="executor") as pool:
+                    print(await pool.map(lambda item: item + 1, range(3)))
+
+        asyncio.run(main())
+    """
+    assert run_script(tmp_path, source) == "[1, 2, 3]\n"

@@ -11,7 +11,7 @@ import pytest
 import aiopool
 from aiopool import PoolClosed
 
-from ..support import identity, until, until_cancelled
+from ..support import identity, run_script, until, until_cancelled
 from . import jobs
 from .tools import alive, outcomes, wait_for
 
@@ -188,3 +188,92 @@ def test_a_stopped_loop_holds_up_no_other(global_pool, run):
         assert run(global_pool.schedule(identity, 1)) == 1
         wait_for(lambda: global_pool.stats().completed == 501)
         assert paused.run(outcomes(futures)) == [*range(500)]
+
+
+async def test_a_map_keeps_its_pool_open_and_no_longer(backend):
+    async def from_a_local_pool(warm):
+        pool = aiopool.Pool(1, 1, backend)
+        if warm:
+            await pool.schedule(abs, 1)
+        return pool.map(abs, [-1, -2])
+
+    for warm in False, True:
+        mapped = await from_a_local_pool(warm)
+        gc.collect()
+        assert await mapped == [1, 2]  # The leak check then finds both pools closed.
+
+
+async def test_loops_that_are_never_closed_are_let_go(pool):
+    def churn():
+        loops = [asyncio.new_event_loop() for _ in range(20)]
+        bound, busy = loops[:2]
+
+        async def bind():
+            pool.bind_loop(0, 1)
+
+        async def submit():
+            return [pool.submit(identity, number) for number in range(500)]
+
+        bound.run_until_complete(bind())
+        futures = busy.run_until_complete(submit())
+        for loop in loops[2:] * 2:
+            assert loop.run_until_complete(pool.schedule(abs, -1)) == 1
+        assert busy.run_until_complete(asyncio.gather(*futures)) == list(range(500))
+        kept = set(pool._runtime.engine(None).ports) & set(loops)
+        for loop in loops:
+            loop.close()
+        return kept - {busy} == {bound, loops[-1]}
+
+    assert await asyncio.to_thread(churn)
+
+
+def test_a_forked_child_leaves_its_parents_handles_and_futures_alone(tmp_path):
+    source = """
+        import asyncio, os, threading, warnings
+        import aiopool
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        pool, gate = aiopool.Pool(1, 1, "process"), threading.Event()
+        handle = asyncio.run(pool.register(abs, -7))
+        executor = pool.as_executor("thread")
+        executor.submit(gate.wait)
+        if not os.fork():
+            asyncio.run(handle.release())
+            executor.shutdown()
+            os._exit(0)
+        print(os.wait()[1], asyncio.run(handle()))
+        gate.set()
+    """
+    assert run_script(tmp_path, source) == "0 7\n"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_child_of_multiprocessing_waits_for_its_threads(tmp_path, method):
+    source = f"""
+        import asyncio, multiprocessing, threading, time
+        import aiopool
+
+        pool = aiopool.Pool(2)
+
+        def outlast(running):
+            running.set()
+            while not aiopool.cancelled():
+                time.sleep(0.001)
+            print("waited for", flush=True)
+
+        def use_late():
+            threading.main_thread().join()
+            print(asyncio.run(pool.schedule(abs, -1)), flush=True)
+
+        def child():
+            running = threading.Event()
+            pool.as_executor().submit(outlast, running)
+            running.wait()
+            threading.Thread(target=use_late).start()
+
+        if __name__ == "__main__":
+            process = multiprocessing.get_context({method!r}).Process(target=child)
+            process.start()
+            process.join()
+    """
+    assert run_script(tmp_path, source) == "1\nwaited for\n"

@@ -257,3 +257,9 @@ async def test_one_start_up_line_gives_the_sizes_and_their_sources(caplog, monke
     assert caplog.messages == [
         "Pool '100%s' has 2 thread workers (from threads=), 3 process workers (from AIOPOOL_PROCESSES)"
     ]
+
+
+async def test_a_level_keeps_the_name_that_the_caller_gave_it(processes, caplog, monkeypatch):
+    monkeypatch.setitem(logging._levelToName, 35, "ALERT")
+    await processes.schedule(say, "named", 35)
+    assert [record.levelname for record in caplog.records] == ["ALERT"]

@@ -154,3 +154,14 @@ async def main() -> None:
     assert "Revealed type" in report[0]
     assert report[0].endswith('float"')
     assert 'Argument "boost"' in report[1]
+
+
+async def test_what_a_handler_acts_on_is_refused_where_it_would_be_a_copy(pool, backend):
+    fastapi = pytest.importorskip("fastapi")
+    handler = pool.offload(lambda part: type(part))
+    for part in fastapi.Response(), fastapi.BackgroundTasks(), fastapi.Request({"type": "http"}):
+        if backend == "thread":
+            assert await handler(part=part) is type(part)
+        else:
+            with pytest.raises(TypeError, match=f"{type(part).__name__} as 'part'"):
+                await handler(part=part)

@@ -224,3 +224,14 @@ async def test_in_a_race_with_queue_timeout_a_job_either_runs_or_is_refused(pool
     returned = [number for number, outcome in enumerate(outcomes) if outcome is None]
     assert sorted(map(int, ran.read_text().split())) == returned
     assert (pool.stats().completed, pool.stats().rejected) == (len(returned), 2000 - len(returned))
+
+
+async def test_a_maps_queue_timeout_leaves_out_the_wait_for_its_input(blocked, gate):
+    pool = await blocked()
+
+    async def late():
+        await asyncio.sleep(1.1)  # Longer than the limit.
+        yield -1
+        gate.open()
+
+    assert await pool.map(abs, late(), queue_timeout=1) == [1]

@@ -244,3 +244,50 @@ async def test_sending_a_local_class_does_not_keep_it_alive(processes):
     del Passing
     gc.collect()
     assert reference() is None
+
+
+def test_a_handle_keeps_its_classes_whatever_other_calls_bring(tmp_path):
+    check_script(
+        tmp_path,
+        """
+        class Model:
+            weights, scale, calls = None, 1, 0
+
+            @classmethod
+            def load(cls, weights):
+                cls.weights = weights
+                return cls()
+
+            def describe(self, other=None):
+                Model.calls += 1
+                return self.weights, self.scale, self.calls, hasattr(self, "extra"), isinstance(other, Model)
+
+        async def main():
+            first = await pool.register(Model.describe, setup=lambda: Model.load("first"))
+            assert await first() == ("first", 1, 1, False, False)
+            Model.scale, Model.extra = 50, lambda self: None
+            second = await pool.register(Model.describe, setup=lambda: Model.load("second"))
+            for calls in 1, 2:
+                assert await pool.schedule(Model().describe) == (None, 50, 1, True, False)
+                assert await first(Model()) == ("first", 1, calls + 1, False, True)
+                assert await second() == ("second", 50, calls, True, False)
+        """,
+    )
+
+
+def test_a_class_attribute_that_the_initializer_assigns_stays(tmp_path):
+    check_script(
+        tmp_path,
+        """
+        class Model:
+            weights, scale = None, 1
+
+        def load():
+            Model.weights = "loaded"
+
+        async def main():
+            async with aiopool.Pool(0, 1, "process", initializer=load) as own:
+                Model.scale = 2
+                assert await own.schedule(lambda: (Model.weights, Model.scale)) == ("loaded", 2)
+        """,
+    )

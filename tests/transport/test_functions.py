@@ -286,3 +286,62 @@ def test_a_bound_method_is_the_function_that_was_bound(tmp_path):
             assert await pool.schedule(Derived.kind) == "Derived"
         """,
     )
+
+
+def test_a_generic_function_of_a_script_travels(tmp_path):
+    check_script(
+        tmp_path,
+        """
+        @functools.singledispatch
+        def show(value):
+            return "thing"
+
+        @show.register
+        def _(value: list):
+            return [show(item) for item in value]
+
+        class Doubler:
+            @functools.singledispatchmethod
+            def double(self, value):
+                return 2 * value
+
+            @double.register
+            def _(self, value: str):
+                return "text"
+
+        async def main():
+            show(item for item in ())  # Its cache now holds a type that has no name.
+            assert await pool.schedule(show, [1, [2]]) == ["thing", ["thing"]]
+            assert await pool.map(lambda value: Doubler().double(value), [2, "a"]) == [4, "text"]
+        """,
+    )
+
+
+def test_what_the_initializer_assigned_on_our_threads_is_not_sent(tmp_path):
+    check_script(
+        tmp_path,
+        """
+        import threading
+
+        lock = None
+
+        def connect():
+            global lock, late
+            if lock is None:
+                lock = threading.Lock()
+            late = lock
+
+        def prepare():
+            connect()
+
+        def use():
+            return late is lock and not lock.locked()
+
+        async def main():
+            both = aiopool.Pool(1, 1, initializer=prepare)
+            assert await both.schedule(use)
+            for _ in range(2):
+                async with both, await both.register(use, backend="process") as handle:
+                    assert await both.schedule(use, backend="process") and await handle()
+        """,
+    )

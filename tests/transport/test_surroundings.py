@@ -103,3 +103,20 @@ def test_a_job_cannot_read_the_callers_input():
         print(repr(aiopool.run(aiopool.schedule(lambda: sys.stdin.read(), backend="process"))), sys.stdin.read())
     """
     assert subprocess.check_output([sys.executable, "-c", program], input=b"mine", timeout=PATIENCE) == b"'' mine\n"
+
+
+async def test_functions_of_the_global_generators_draw_from_the_workers_own(processes):
+    for draw in random.random, random.gauss, np.random.rand:
+        numbers = [await processes.schedule(draw) for _ in range(5)]
+        numbers += await processes.map(lambda _, draw=draw: draw(), range(100))
+        assert len(set(numbers)) == 105
+    assert await processes.schedule(random.Random(1).random) == random.Random(1).random()
+    assert await processes.schedule(np.random.RandomState(1).rand) == np.random.RandomState(1).rand()
+
+
+async def test_a_stream_that_a_job_replaces_is_back_for_the_next(make_pool):
+    pool = await make_pool("process", 1)
+    await pool.schedule(lambda: setattr(sys, "stdout", io.StringIO()))
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        await pool.schedule(print, "heard")
+    assert printed.getvalue() == "heard\n"

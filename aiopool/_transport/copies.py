@@ -1,0 +1,103 @@
+"""The attributes of classes that were rebuilt in this process. There is one copy of each, whichever call brought it."""
+
+from __future__ import annotations
+
+import pickle
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+_Attributes = dict[str, Any]
+_ABSENT = object()
+
+
+class _Copy:
+    def __init__(self) -> None:
+        self.fixed: bytes | None = None  # The fixed part that it last got.
+        self.names: set[str] = set()  # The attributes that came with that.
+        self.kept: set[str] = set()  # Those that the initializer assigned.
+        self.holder: Callable[[], _Snapshot | None] = lambda: None  # Whose attributes it has now, if a snapshot's.
+
+    def vacate(self, cls: type) -> None:
+        if (holder := self.holder()) is not None:
+            holder.saved[cls] = dict(vars(cls)), self.fixed, self.names
+            self.holder = lambda: None
+
+
+class _Loading(threading.local):
+    classes: list[type] | None = None
+
+
+_copies: weakref.WeakKeyDictionary[type, _Copy] = weakref.WeakKeyDictionary()
+_loading = _Loading()
+
+
+def add(cls: type) -> None:
+    _copies[cls] = _Copy()
+
+
+def fill_class(cls: type, contents: Any) -> None:
+    """Give a class its attributes. A call refreshes the worker's copy; a result never changes the caller's."""
+    fixed, _, live, reply = contents
+    if (copy := _copies.get(cls)) is None or (reply and copy.fixed is not None):
+        return
+    copy.vacate(cls)
+    if _loading.classes is not None:
+        _loading.classes.append(cls)
+    own = vars(cls)
+    kept = {name: own[name] for name in copy.kept if name in own}
+    if copy.fixed != fixed:
+        fill, state, live_names = pickle.loads(fixed) if type(fixed) is bytes else fixed
+        names = {*state[0], *live_names}
+        for name in (copy.names - names) & own.keys():
+            delattr(cls, name)
+        fill(cls, state)
+        copy.fixed, copy.names = fixed if type(fixed) is bytes else b"", names
+    for name, value in (live | kept).items():
+        setattr(cls, name, value)
+
+
+def keep_assigned(initializer: Callable[[], object]) -> None:
+    """Run an initializer, and keep later calls from overwriting the class attributes that it assigns."""
+    before = [(cls, copy, dict(vars(cls))) for cls, copy in _copies.items()]
+    initializer()
+    for cls, copy, old in before:
+        copy.kept = {name for name, value in vars(cls).items() if old.get(name, _ABSENT) is not value}
+
+
+class _Snapshot:
+    """A callable that finds its classes as it last left them, whatever other calls have brought since."""
+
+    def __init__(self, fn: Callable[..., Any], classes: list[type]) -> None:
+        self._fn = fn
+        self._classes = [(cls, _copies[cls]) for cls in dict.fromkeys(classes)]
+        self.saved: dict[type, tuple[_Attributes, bytes | None, set[str]]] = {}  # For those that it does not hold.
+        for _, copy in self._classes:
+            copy.holder = weakref.ref(self)
+
+    def __call__(self, *args: Any) -> Any:
+        for cls, copy in self._classes if self.saved else ():
+            if (saved := self.saved.pop(cls, None)) is not None:
+                self._restore(cls, copy, *saved)
+        return self._fn(*args)
+
+    def _restore(self, cls: type, copy: _Copy, attributes: _Attributes, fixed: bytes | None, names: set[str]) -> None:
+        copy.vacate(cls)
+        own = vars(cls)
+        for name in (copy.names - attributes.keys()) & own.keys():
+            type.__delattr__(cls, name)
+        for name, value in attributes.items():
+            if own.get(name, _ABSENT) is not value:
+                type.__setattr__(cls, name, value)  # An enum would refuse.
+        copy.fixed, copy.names, copy.holder = fixed, names, weakref.ref(self)
+
+
+def snapshot(unpack: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+    """Unpack a callable that this worker is to keep."""
+    classes = _loading.classes = []
+    try:
+        fn = unpack()
+    finally:
+        _loading.classes = None
+    return _Snapshot(fn, classes) if classes else fn
