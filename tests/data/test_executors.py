@@ -14,7 +14,7 @@ import pytest
 
 import aiopool
 
-from ..support import identity, run_script, until, waits_without_timing_out
+from ..support import PATIENCE, identity, run_script, until, waits_without_timing_out
 
 
 @pytest.fixture(params=["thread executor", "process executor"])
@@ -170,9 +170,10 @@ async def test_a_queue_timeout_covers_the_executors_own_queue(make_gate):
     with ThreadPoolExecutor(1) as executor:
         executor.submit(busy.hold)
         async with aiopool.Pool(executor=executor, backend="executor") as pool:
-            outcome = await asyncio.gather(pool.schedule(ran.mark, queue_timeout=0.01), return_exceptions=True)
-        busy.open()
-    assert (type(outcome[0]), ran.pids) == (aiopool.Overloaded, [])
+            job = pool.submit(ran.mark, queue_timeout=0.01)
+            await asyncio.wait([job], timeout=PATIENCE)
+            busy.open()
+    assert (type(job.exception()), ran.pids) == (aiopool.Overloaded, [])
 
 
 @pytest.mark.skipif(sys.version_info < (3, 14), reason="needs Python 3.14")
