@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import sys
+import threading
 import time
 
 import pytest
@@ -81,13 +82,14 @@ async def count_on_a_thread(gate, counter):
         gate.mark()
         while True:
             counter[0] += 1
+            time.sleep(0.001)
 
     await asyncio.to_thread(count)
 
 
 @pytest.mark.parametrize("job", [count_in_a_task, count_on_a_thread])
 async def test_nothing_that_a_cancelled_job_started_writes_once_its_caller_is_released(make_pool, gate, job):
-    pool, counter = await make_pool("process", 1, kill_grace=0.05), aiopool.zeros(1, int)
+    pool, counter = await make_pool("process", 1), aiopool.zeros(1, int)
     call = asyncio.create_task(pool.schedule(job, gate, counter))
     await gate.entered()
     call.cancel()
@@ -95,4 +97,5 @@ async def test_nothing_that_a_cancelled_job_started_writes_once_its_caller_is_re
         await call
     last = counter[0]
     assert await pool.schedule(innocent) == 0
+    assert await pool.schedule(threading.active_count) == 1
     assert counter[0] == last

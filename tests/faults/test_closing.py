@@ -5,6 +5,7 @@ import gc
 import math
 import os
 import threading
+import weakref
 
 import pytest
 
@@ -195,11 +196,12 @@ async def test_a_map_keeps_its_pool_open_and_no_longer(backend):
         pool = aiopool.Pool(1, 1, backend)
         if warm:
             await pool.schedule(abs, 1)
-        return pool.map(abs, [-1, -2])
+        return pool.map(abs, [-1, -2]), weakref.ref(pool)
 
     for warm in False, True:
-        mapped = await from_a_local_pool(warm)
+        mapped, pool = await from_a_local_pool(warm)
         gc.collect()
+        assert pool() is not None
         assert await mapped == [1, 2]  # The leak check then finds both pools closed.
 
 
