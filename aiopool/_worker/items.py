@@ -11,7 +11,7 @@ from .._errors import contain
 from .._transport.exceptions import Raised
 from . import context
 from .bodies import settle
-from .records import ATOMS, UNFIT, Journal, is_packed, open_records, record
+from .records import ATOMS, UNFIT, Journal, only_atoms, open_records, record
 
 # The results, whether any is a `Raised`, whether the chunk ended for lack of room, and the time taken.
 Reply = tuple[list[Any], bool, bool, float]
@@ -56,13 +56,17 @@ def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: J
                     raise
                 value, failed = Raised(contain(error)), True
             results.append(value)
-            if perf_counter() > deadline or (failed and not go_on):
+            if perf_counter() > deadline:
                 break
-            if copies and type(value) not in ATOMS and len(results) < len(items):
+            if (kind := type(value)) in ATOMS or (kind is tuple and only_atoms(map(type, value))):
+                continue
+            if failed and not go_on:
+                break
+            if copies and len(results) < len(items):
                 if full := (value := record(value, journal is not None, remote)) is UNFIT:
                     break
                 results[-1] = value
-                if is_packed(value):
+                if type(value) is tuple:
                     packed = len(results)
         reply = results, failed, full or (journal is not None and journal.full), perf_counter() - began
         return _Sealed(reply, packed, name) if packed else reply

@@ -9,6 +9,7 @@ import itertools
 import marshal
 import math
 import numbers
+import sys
 from collections.abc import Iterator
 from types import NoneType
 from typing import Any, Self
@@ -21,20 +22,27 @@ from .context import Interrupted
 
 LARGEST_CHUNK = 4096  # Items.
 ATOMS = frozenset({NoneType, bool, int, float, str, bytes})
+only_atoms = ATOMS.issuperset
 UNFIT = object()
 _MARKS_BYTES = 4 * LARGEST_CHUNK
 _JOURNAL_BYTES = 128 << 10  # The caller's loop reads it whole, so it is less than a loop may copy.
 
 
 def record(value: Any, journaled: bool, remote: bool) -> Any:
-    """Return the record of a result that is not an atom, or `UNFIT`."""
+    """Return the record of a result that is neither an atom nor a tuple of them, or `UNFIT`."""
     kind = type(value)
-    if (kind is tuple or kind is list or kind is dict) and ATOMS.issuperset(map(type, value)):
-        if kind is tuple:
-            return value
-        if kind is list or ATOMS.issuperset(map(type, value.values())):
+    if (kind is list or kind is dict) and only_atoms(map(type, value)):
+        if kind is list or only_atoms(map(type, value.values())):
             return value.copy()
-    if not journaled and issubclass(kind, numbers.Number):
+    elif journaled:  # It can only hold the above, and bytes.
+        pass
+    elif kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+        if value.base is None and value.nbytes < SLOT_THRESHOLD and not value.dtype.hasobject:
+            return value.copy("K")
+    elif issubclass(kind, tuple):
+        if not kind.__dictoffset__ and only_atoms(map(type, value)):  # A named tuple.
+            return value
+    elif issubclass(kind, numbers.Number):
         return value
     parcel = Parcel(reply=True, remote=remote, budget=SLOT_THRESHOLD - 1 if journaled else math.inf)
     try:
@@ -46,10 +54,6 @@ def record(value: Any, journaled: bool, remote: bool) -> Any:
     return UNFIT if journaled and parcel.leases else (..., parcel.wire, *parcel.leases.values())
 
 
-def is_packed(entry: Any) -> bool:
-    return type(entry) is tuple and len(entry) > 1 and entry[0] is ...
-
-
 def open_records(records: list[Any], name: str) -> list[Any]:
     """Return the results that records stand for."""
 
@@ -59,7 +63,7 @@ def open_records(records: list[Any], name: str) -> list[Any]:
         except BaseException as problem:
             return Raised(codec.failure(f"unpickle the result of {name}", problem))
 
-    return [unpack(entry) if is_packed(entry) else entry for entry in records]
+    return [unpack(entry) if type(entry) is tuple and entry and entry[0] is ... else entry for entry in records]
 
 
 class Journal:
