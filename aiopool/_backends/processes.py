@@ -17,7 +17,7 @@ from .. import _os
 from .._errors import PoolError, WorkerDied, caused
 from .._transport import protocol
 from .._transport.protocol import RUNNING
-from .._worker import serve
+from .._worker import chores
 from .batches import BatchEngine
 from .child import Child, ProcessSeat
 from .engine import Host
@@ -59,7 +59,7 @@ class ProcessEngine(BatchEngine):
             seat.child = self._by_fd[child.results_fd] = child
             self.supervisor.handlers[child.results_fd] = functools.partial(self._collect, child)
             self.supervisor.watch(child.control_fd, functools.partial(self._hear_child, child))
-            self._add_chore(child, serve.boot, (self.config.initializer,), functools.partial(self._booted, child))
+            self._add_chore(child, chores.boot, (self.config.initializer,), functools.partial(self._booted, child))
             self._release(child, perf_counter())
 
     def _booted(self, child: Child, boot: Part) -> None:
@@ -107,7 +107,7 @@ class ProcessEngine(BatchEngine):
                     continue
                 done = promise()
                 on_end = functools.partial(self._forgotten, child, token, done)
-                self._add_chore(child, serve.forget, (token, collect), on_end)
+                self._add_chore(child, chores.forget, (token, collect), on_end)
                 if self.scheduler.idle & seat.bit:
                     self.scheduler.withdraw(seat.index)
                     self._release(child, perf_counter())

@@ -206,24 +206,6 @@ class ProcessWorker(context.Worker):
         return fn
 
 
-def _current() -> ProcessWorker:
-    worker = context.worker()
-    assert isinstance(worker, ProcessWorker)
-    return worker
-
-
-def boot(initializer: Callable[[], object] | None) -> None:
-    """The first job of every worker."""
-    _current().boot(initializer)
-
-
-def forget(token: int, collect: bool) -> None:
-    """The job that drops a resident."""
-    _current().residents.pop(token, None)
-    if collect:
-        gc.collect()
-
-
 def main(index: int, settings: Settings, fds: list[int]) -> None:
     worker = ProcessWorker(index, settings, fds)
     try:

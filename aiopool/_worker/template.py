@@ -14,7 +14,7 @@ import sys
 from .. import _os
 from .._transport import heap, protocol
 from .._transport.protocol import Settings
-from . import serve
+from . import chores, serve  # noqa: F401 (every worker's first job is a chore)
 
 _OWNER_DIED = getattr(signal, "SIGUSR1", signal.SIGTERM)
 

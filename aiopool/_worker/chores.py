@@ -1,0 +1,24 @@
+"""The pool's own jobs for a worker process. They stand apart, so that its owner need not import the job loop."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
+
+from . import context
+
+if TYPE_CHECKING:
+    from .serve import ProcessWorker
+
+
+def boot(initializer: Callable[[], object] | None) -> None:
+    """The first job of every worker."""
+    cast("ProcessWorker", context.worker()).boot(initializer)
+
+
+def forget(token: int, collect: bool) -> None:
+    """The job that drops a resident."""
+    cast("ProcessWorker", context.worker()).residents.pop(token, None)
+    if collect:
+        gc.collect()
