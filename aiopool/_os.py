@@ -190,6 +190,16 @@ def unmap(address: int, size: int) -> None:
     _checked(_libc.munmap(address, size))
 
 
+def mapped_file(address: int) -> tuple[str, int] | None:
+    """Return the device and inode of the file that is mapped at an address, and the offset there. Only Linux tells."""
+    for line in _read("/proc/self/maps").splitlines():
+        span, _, offset, device, inode = line.split()[:5]
+        start, end = (int(edge, 16) for edge in span.split("-"))
+        if start <= address < end:
+            return f"{device} {inode}", int(offset, 16) + address - start
+    return None
+
+
 def discard_pages(address: int, size: int) -> bool:
     """Give shared pages back to the system. Returns whether they now read as zeros."""
     return LINUX and size >= mmap.PAGESIZE and _libc.madvise(address, size, mmap.MADV_REMOVE) == 0

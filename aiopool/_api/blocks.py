@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-import os
+import mmap
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from .. import _os
 from .._transport.arrays import Array, shared_lease
 from .._transport.parcel import LOOP_BUDGET
 from .._worker.slices import Output, compute, cut
@@ -56,12 +57,10 @@ def _rows_per_block(inputs: list[Array], axis: int, halo: int) -> int:
 
 def _whereabouts(array: Array) -> tuple[str | None, int]:
     """Return the file that an array maps and where in it the array starts; or no file, and its address."""
-    root = array
-    while isinstance(root.base, np.ndarray):
-        root = root.base
-    if not isinstance(root, np.memmap) or root.filename is None:
-        return None, array.ctypes.data
-    return os.path.realpath(root.filename), root.offset + array.ctypes.data - root.ctypes.data
+    owner: object = array
+    while owner is not None and not isinstance(owner, mmap.mmap):
+        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
+    return (owner is not None and _os.mapped_file(array.ctypes.data)) or (None, array.ctypes.data)
 
 
 def _may_overlap(array: Array, out: Array) -> bool:

@@ -12,11 +12,12 @@ from typing import Any, ClassVar
 
 from .. import _os
 from .._errors import PoolError, caused, contain, without_frames_of
-from .._transport import codec, functions
+from .._transport import codec
 from .._transport.exceptions import Raised, unwrap
 from .._transport.parcel import Parcel
 from .._worker import context
 from .._worker.bodies import settle
+from . import originals
 from .config import Backend
 from .engine import Engine, Host, closed_early
 from .jobs import Job, Resident, label
@@ -80,9 +81,14 @@ class ThreadEngine(Engine):
         _os.tune_thread(f"{config.name}-t{seat.index}", config.cpus, config.nice)
         seat.cpu_clock = _os.cpu_clock()
         if config.initializer is not None:
+            names = list(originals.assigned_by(config.initializer))
             with self.deciding:
-                functions.note_originals(config.initializer, config.originals)
-            settle(config.initializer())
+                originals.note(config.originals, names)
+            try:
+                settle(config.initializer())
+            finally:
+                with self.deciding:
+                    originals.forget_unchanged(config.originals, names)
 
     def _live(self, seat: ThreadSeat) -> None:
         context.here.worker = seat
@@ -230,7 +236,8 @@ class ThreadEngine(Engine):
         task = seat.task
         if task is None or seat.job is not job:
             return False
-        task.get_loop().call_soon_threadsafe(task.cancel)
+        loop: Any = task.get_loop()
+        loop.call_soon_threadsafe(loop.cancel, task)
         return True
 
     def tick(self, now: float) -> bool:

@@ -191,7 +191,7 @@ def pack(value: object, parcel: Parcel, limit: int = PIPE_LIMIT) -> Parcel:
         pickler.dump(value)
         stream: bytes | tuple[int, int] = parts[0]
         if len(parts) > 1 or len(stream) > limit:
-            stream = _spill(parts, parcel)
+            stream = _spill(parts, parcel, limit)
     finally:
         del pickler.parcel
         parts.clear()
@@ -205,10 +205,10 @@ def pack(value: object, parcel: Parcel, limit: int = PIPE_LIMIT) -> Parcel:
     return parcel
 
 
-def _spill(parts: list[Any], parcel: Parcel) -> bytes | tuple[int, int]:
+def _spill(parts: list[Any], parcel: Parcel, limit: int) -> bytes | tuple[int, int]:
     length = sum(memoryview(part).nbytes for part in parts)
     parcel.spend(length)
-    if parcel.remote:
+    if parcel.remote or length <= limit:
         return b"".join(parts)
     lease, offset = parcel.slot(length), 0
     for part in parts:

@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import operator
 import pickle
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 _Attributes = dict[str, Any]
 _ABSENT = object()
 
 
+class _Fixed(NamedTuple):
+    """The part of a class that seldom changes, such as its methods."""
+
+    data: bytes | None  # As it came.
+    names: set[str]  # Of all attributes that the caller's class had then.
+    values: _Attributes  # What it became.
+
+
 class _Copy:
     def __init__(self) -> None:
-        self.fixed: bytes | None = None  # The fixed part that it last got.
-        self.names: set[str] = set()  # The attributes that came with that.
+        self.fixed = _Fixed(None, set(), {})
         self.kept: set[str] = set()  # Those that the initializer assigned.
         self.holder: Callable[[], _Snapshot | None] = lambda: None  # Whose attributes it has now, if a snapshot's.
 
     def vacate(self, cls: type) -> None:
         if (holder := self.holder()) is not None:
-            holder.saved[cls] = dict(vars(cls)), self.fixed, self.names
+            holder.saved[cls] = dict(vars(cls)), self.fixed
             self.holder = lambda: None
 
 
@@ -40,20 +48,21 @@ def add(cls: type) -> None:
 def fill_class(cls: type, contents: Any) -> None:
     """Give a class its attributes. A call refreshes the worker's copy; a result never changes the caller's."""
     fixed, _, live, reply = contents
-    if (copy := _copies.get(cls)) is None or (reply and copy.fixed is not None):
+    if (copy := _copies.get(cls)) is None or (reply and copy.fixed.data is not None):
         return
     copy.vacate(cls)
     if _loading.classes is not None:
         _loading.classes.append(cls)
     own = vars(cls)
     kept = {name: own[name] for name in copy.kept if name in own}
-    if copy.fixed != fixed:
+    data, names, values = copy.fixed
+    if data != fixed or not all(map(operator.is_, map(own.get, values), values.values())):
         fill, state, live_names = pickle.loads(fixed) if type(fixed) is bytes else fixed
-        names = {*state[0], *live_names}
-        for name in (copy.names - names) & own.keys():
+        for name in (names - {*state[0], *live_names}) & own.keys():
             delattr(cls, name)
         fill(cls, state)
-        copy.fixed, copy.names = fixed if type(fixed) is bytes else b"", names
+        values = {name: own[name] for name in state[0] if name in own and name not in kept}
+        copy.fixed = _Fixed(fixed if type(fixed) is bytes else b"", {*state[0], *live_names}, values)
     for name, value in (live | kept).items():
         setattr(cls, name, value)
 
@@ -72,7 +81,7 @@ class _Snapshot:
     def __init__(self, fn: Callable[..., Any], classes: list[type]) -> None:
         self._fn = fn
         self._classes = [(cls, _copies[cls]) for cls in dict.fromkeys(classes)]
-        self.saved: dict[type, tuple[_Attributes, bytes | None, set[str]]] = {}  # For those that it does not hold.
+        self.saved: dict[type, tuple[_Attributes, _Fixed]] = {}  # For those that it does not hold.
         for _, copy in self._classes:
             copy.holder = weakref.ref(self)
 
@@ -82,15 +91,15 @@ class _Snapshot:
                 self._restore(cls, copy, *saved)
         return self._fn(*args)
 
-    def _restore(self, cls: type, copy: _Copy, attributes: _Attributes, fixed: bytes | None, names: set[str]) -> None:
+    def _restore(self, cls: type, copy: _Copy, attributes: _Attributes, fixed: _Fixed) -> None:
         copy.vacate(cls)
         own = vars(cls)
-        for name in (copy.names - attributes.keys()) & own.keys():
+        for name in (copy.fixed.names - attributes.keys()) & own.keys():
             type.__delattr__(cls, name)
         for name, value in attributes.items():
             if own.get(name, _ABSENT) is not value:
                 type.__setattr__(cls, name, value)  # An enum would refuse.
-        copy.fixed, copy.names, copy.holder = fixed, names, weakref.ref(self)
+        copy.fixed, copy.holder = fixed, weakref.ref(self)
 
 
 def snapshot(unpack: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:

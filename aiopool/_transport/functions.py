@@ -9,18 +9,17 @@ import marshal
 import pickle
 import sys
 from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from . import modules
-from .parcel import Originals, Parcel
+from .parcel import UNSET, Parcel
 
 _CACHE_SIZE = 4096
 _SCOPE_KEYS = ("__name__", "__package__", "__file__")
 _SEES_ALL_GLOBALS = frozenset({"globals", "eval", "exec"})
 _LOADS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
 _LEAVES = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes)))  # They refer to no function.
-_UNSET = object()
 _DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _INLINE = "="  # Starts an address that holds the whole function.
 
@@ -198,30 +197,10 @@ def _register(dispatcher: Any, registry: dict[type, Any]) -> None:
 
 def _undo_initializer(values: dict[str, Any], originals: dict[str, Any]) -> None:
     for name in values.keys() & originals.keys():
-        if (value := originals[name]) is _UNSET:
+        if (value := originals[name]) is UNSET:
             del values[name]
         else:
             values[name] = value
-
-
-def note_originals(initializer: object, originals: Originals) -> None:
-    """Note the globals that an initializer assigns, before it first runs on a thread and so changes the caller's."""
-    seen: dict[int, object] = {}
-    left: list[Any] = [initializer]
-    while left:
-        if id(fn := left.pop()) in seen:
-            continue
-        seen[id(fn)] = fn
-        if type(fn) is functools.partial:
-            left.append(fn.func)
-        elif type(fn) is MethodType:
-            left.append(fn.__func__)
-        elif type(fn) is FunctionType and address_of(fn) is None:
-            scope, code = fn.__globals__, examine(fn.__code__)
-            left += [*map(scope.get, code.reads), *cell_values(fn).values()]
-            if code.writes:
-                before = {name: scope.get(name, _UNSET) for name in code.writes}
-                originals[id(scope)] = before | originals.get(id(scope), {})
 
 
 def cell_values(fn: FunctionType) -> dict[int, Any]:

@@ -18,6 +18,7 @@ Wire = bytes | tuple[bytes | tuple[int, int], list[tuple[int, bool]], list[tuple
 # By the id of a module's globals: what those that an initializer assigns were before it ran on the caller's threads.
 # Those are what a worker process is sent, as it runs the initializer itself, and a connection would not even pickle.
 Originals = dict[int, dict[str, Any]]
+UNSET = object()  # The original of a global that did not exist.
 
 
 class Mode(enum.Enum):

@@ -43,16 +43,22 @@ class Worker:
             self._runner = asyncio.Runner(loop_factory=JobLoop)
         loop: Any = self._runner.get_loop()
         task = self.task = loop.begin(coroutine)
-        returned = False
+        escaped: BaseException | None = None
         try:
-            loop.run_until_done(task)
-            result, returned = task.result(), True
-            return result
+            try:
+                loop.run_until_done(task)
+            except BaseException as error:  # An interrupt, or the exit of one of its tasks.
+                escaped = error
+            # Outside the handler, or that error would become the context of each task's cancellation, in a cycle.
+            stopped = self.cancelled()
+            if stopped or escaped is not None or task.cancelled() or task.exception() is not None:
+                loop.wind_up(threads=stopped)
+            if escaped is not None:
+                raise escaped
+            return task.result()
         finally:
             self.task = None
-            if (stopped := self.cancelled()) or not returned:
-                loop.wind_up(task, threads=stopped)
-            del task
+            del task, escaped
 
     def close(self) -> None:
         if self._runner is not None:

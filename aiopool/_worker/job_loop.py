@@ -16,13 +16,13 @@ _Work = asyncio.Future[Any] | concurrent.futures.Future[Any]
 class _Helpers(concurrent.futures.ThreadPoolExecutor):
     """The threads behind ``asyncio.to_thread``."""
 
-    def __init__(self) -> None:
+    def __init__(self, note: Callable[[_Work], None]) -> None:
         super().__init__(thread_name_prefix="asyncio")
-        self.calls: weakref.WeakSet[concurrent.futures.Future[Any]] = weakref.WeakSet()
+        self._note = note
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[Any]:
         future = super().submit(fn, *args, **kwargs)
-        self.calls.add(future)
+        self._note(future)
         return future
 
 
@@ -31,26 +31,34 @@ class JobLoop(asyncio.SelectorEventLoop):
 
     def __init__(self) -> None:
         super().__init__()
-        self._tasks: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
-        self._helpers: _Helpers | None = None
+        self._work: weakref.WeakSet[_Work] = weakref.WeakSet()  # The job's task, and all that descends from it.
+
+    def _note(self, work: _Work) -> None:
+        """What an earlier job chose to leave running, such as a client's keep-alive, is not this one's."""
+        if (parent := asyncio.current_task(self)) is not None and parent in self._work:
+            self._work.add(work)
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         task = super().create_task(coro, **options)
-        self._tasks.add(task)
+        self._note(task)
         return task
 
     def run_in_executor(self, executor: Any, func: Callable[[*Ts], Any], *args: *Ts) -> asyncio.Future[Any]:
         if executor is None and self._default_executor is None:  # type: ignore[attr-defined]
-            self._helpers = _Helpers()
-            self.set_default_executor(self._helpers)
+            self.set_default_executor(_Helpers(self._note))
         return super().run_in_executor(executor, func, *args)
 
     def begin(self, coroutine: Any) -> asyncio.Task[Any]:
-        """Start a job. What earlier jobs chose to leave running, such as a client's keep-alive, is not its own."""
-        self._tasks.clear()
-        if self._helpers is not None:
-            self._helpers.calls.clear()
-        return super().create_task(coroutine)
+        job = super().create_task(coroutine)
+        self._work.clear()
+        self._work.add(job)
+        return job
+
+    def cancel(self, job: asyncio.Task[Any]) -> None:
+        """Cancel a job or, if it is being wound up, what is left of it."""
+        if not job.cancel() and job in self._work:
+            for work in list(self._work):
+                work.cancel()
 
     def run_until_done(self, work: _Work) -> None:
         """Unlike ``run_until_complete``, it is not misled by a ``stop`` that an interrupted run has left behind."""
@@ -58,17 +66,19 @@ class JobLoop(asyncio.SelectorEventLoop):
             work.add_done_callback(lambda _: self.stop())
         else:
             work.add_done_callback(lambda _: self.call_soon_threadsafe(self.stop))
-        while not work.done():
-            self.run_forever()
+        try:
+            while not work.done():
+                self.run_forever()
+        finally:
+            del work  # The traceback of a task's exit holds this frame, and the task holds that.
 
-    def wind_up(self, job: asyncio.Task[Any], threads: bool) -> None:
+    def wind_up(self, threads: bool) -> None:
         """Cancel a job's tasks and see them out; with ``threads``, also its calls of ``asyncio.to_thread``."""
         told: set[_Work] = set()
         while True:
             # A task's exit passes through the loop. If it is an interrupt, a kill follows unless we end.
             with contextlib.suppress(SystemExit, KeyboardInterrupt):
-                calls = self._helpers.calls if threads and self._helpers is not None else ()
-                for work in {job, *self._tasks, *calls} - told:
+                for work in {work for work in self._work if threads or isinstance(work, asyncio.Task)} - told:
                     work.cancel()
                     told.add(work)
                 if not (left := [work for work in told if not work.done()]):

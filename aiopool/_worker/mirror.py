@@ -40,7 +40,7 @@ class Mirror:
         self._surroundings: Surroundings | None = None
         self.place = Place()
         self._raw = []
-        self._streams = []
+        self._streams: list[Any] = []
         for name, kind in ("stdout", protocol.STDOUT), ("stderr", protocol.STDERR):
             old = getattr(sys, name)
             raw = _Stream(old.fileno(), kind, channel, old.encoding)
@@ -52,12 +52,28 @@ class Mirror:
 
     def flush(self) -> None:
         """End a job's output."""
-        sys.stdout, sys.stderr = self._standard
+        if sys.stdout is not self._standard[0] or sys.stderr is not self._standard[1]:
+            self._reclaim()
         for stream in self._streams:
             try:
                 stream.flush()
-            except (OSError, ValueError):  # The job closed it, or its reader has left.
+            except Exception:  # The job closed it, or its reader has left.
                 pass
+
+    def _reclaim(self) -> None:
+        """Undo a job's redirection. A new wrapper around the same descriptor stays: dropping it would close that."""
+        for position, name in enumerate(("stdout", "stderr")):
+            try:
+                rewrapped = getattr(sys, name).fileno() == position + 1
+            except Exception:
+                rewrapped = False
+            if not rewrapped:
+                setattr(sys, name, self._standard[position])
+        self._keep_streams()
+
+    def _keep_streams(self) -> None:
+        self._standard = sys.stdout, sys.stderr
+        self._streams[:-2] = [stream for stream in self._standard if stream not in self._streams[-2:]]  # Ours go last.
 
     def adopt(self, surroundings: Surroundings) -> None:
         self._surroundings = surroundings
@@ -85,6 +101,6 @@ class Mirror:
 
     def keep_changes(self) -> None:
         """Keep what the initializer added to the environment and the path, and the streams that it chose."""
-        self._standard = sys.stdout, sys.stderr
+        self._keep_streams()
         self._overrides.update(os.environ.items() - self.place.environ.items())
         self._added_paths = [entry for entry in sys.path if entry not in self.place.path]

@@ -46,7 +46,7 @@ def record(value: Any, journaled: bool, remote: bool) -> Any:
         return value
     parcel = Parcel(reply=True, remote=remote, budget=SLOT_THRESHOLD - 1 if journaled else math.inf)
     try:
-        codec.pack(value, parcel)
+        codec.pack(value, parcel, sys.maxsize)  # The reply's length has to show how much there is to unpickle.
     except Interrupted:
         raise
     except BaseException:  # It goes in the reply as it is, which reports the problem if it was anything but its size.

@@ -27,7 +27,8 @@ class Output:
         shape[self._axis] = self._length
         array = np.empty(shape, result.dtype)
         if isinstance(result, np.ma.MaskedArray):
-            array = np.ma.masked_array(array, np.zeros(shape, bool), fill_value=result.fill_value)
+            array = np.ma.masked_array(array, np.zeros(shape, bool))
+            vars(array)["_fill_value"] = vars(result)["_fill_value"]  # The public setter would cast a default.
         self.array = array
 
     def store(self, start: int, result: Array) -> None:

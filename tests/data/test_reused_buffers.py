@@ -73,3 +73,20 @@ async def test_so_is_a_block_that_ends_before_the_first(pool):
         return fill(2 * x[0])
 
     assert (await pool.map_blocks(double, np.arange(8.0), block_size=1)).tolist() == list(range(0, 16, 2))
+
+
+def _where():
+    return threading.current_thread() is threading.main_thread()
+
+
+class TellsWhereItIsUnpickled:
+    def __reduce__(self):
+        return _where, ()
+
+
+@copying
+async def test_a_large_result_in_mid_chunk_is_unpickled_off_the_loop(pool):
+    def fn(item):
+        return [TellsWhereItIsUnpickled(), bytes(1 << 20)] if item % 1000 == 999 else item
+
+    assert [result[0] for result in (await pool.map(fn, range(5000)))[999::1000]] == [False] * 5

@@ -54,8 +54,13 @@ async def test_an_exit_deep_in_a_jobs_tasks_ends_with_that_job(make_pool, backen
 
 
 async def test_a_job_that_fails_takes_its_own_tasks_along_and_no_others(make_pool, backend):
+    async def beat():
+        while True:
+            await asyncio.gather(asyncio.sleep(0))
+
     async def start(fail):
-        _background.append(asyncio.create_task(asyncio.Event().wait()))
+        _background.append(asyncio.create_task(beat()))
+        await innocent()
         if fail:
             raise KeyError
 
@@ -63,8 +68,27 @@ async def test_a_job_that_fails_takes_its_own_tasks_along_and_no_others(make_poo
     await pool.schedule(start, False)
     with pytest.raises(KeyError):
         await pool.schedule(start, True)
-    assert await pool.schedule(innocent) == 1
+    await pool.schedule(innocent)
+    assert await pool.schedule(lambda: [task.done() for task in _background]) == [False, True]
     _background.clear()
+
+
+async def test_a_timeout_frees_a_worker_from_a_task_that_will_not_end(make_pool, backend):
+    async def linger():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.Event().wait()
+
+    async def job():
+        child = asyncio.create_task(linger())
+        await innocent()
+        raise KeyError(child.done())
+
+    pool = await make_pool(backend, 1)
+    with pytest.raises(aiopool.JobTimeout):
+        await pool.schedule(job, timeout=0.2)
+    assert await pool.schedule(innocent) == 0
 
 
 async def count_in_a_task(gate, counter):

@@ -291,3 +291,25 @@ def test_a_class_attribute_that_the_initializer_assigns_stays(tmp_path):
                 assert await own.schedule(lambda: (Model.weights, Model.scale)) == ("loaded", 2)
         """,
     )
+
+
+def test_a_method_that_a_handle_or_job_replaces_is_back_for_the_next_call(tmp_path):
+    check_script(
+        tmp_path,
+        """
+        class Model:
+            def predict(self):
+                return "plain"
+
+        def patch():
+            Model.predict = lambda self: "patched"
+
+        async def main():
+            handle = await pool.register(lambda state: Model().predict(), setup=patch)
+            for _ in range(2):
+                assert await pool.schedule(lambda: Model().predict()) == "plain"
+                assert await handle() == "patched"
+            await pool.schedule(patch)
+            assert await pool.schedule(lambda: Model().predict()) == "plain"
+        """,
+    )

@@ -331,8 +331,16 @@ def test_what_the_initializer_assigned_on_our_threads_is_not_sent(tmp_path):
                 lock = threading.Lock()
             late = lock
 
+        class Database:
+            open = staticmethod(connect)
+
+        level = 1
+
         def prepare():
-            connect()
+            global level
+            Database.open()
+            if not level:
+                level = 3
 
         def use():
             return late is lock and not lock.locked()
@@ -340,6 +348,8 @@ def test_what_the_initializer_assigned_on_our_threads_is_not_sent(tmp_path):
         async def main():
             both = aiopool.Pool(1, 1, initializer=prepare)
             assert await both.schedule(use)
+            globals()["level"] = 2
+            assert await both.schedule(lambda: level, backend="process") == 2
             for _ in range(2):
                 async with both, await both.register(use, backend="process") as handle:
                     assert await both.schedule(use, backend="process") and await handle()

@@ -120,3 +120,24 @@ async def test_a_stream_that_a_job_replaces_is_back_for_the_next(make_pool):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         await pool.schedule(print, "heard")
     assert printed.getvalue() == "heard\n"
+
+
+@pytest.mark.parametrize("buffer", ["buffer", "detach()"])
+def test_a_job_may_wrap_a_stream_anew(tmp_path, buffer):
+    source = f"""
+        import gc, io, sys
+        import aiopool
+
+        def rewrap():
+            sys.stdout = io.TextIOWrapper(sys.stdout.{buffer}, encoding="utf-8")
+
+        async def main():
+            async with aiopool.Pool(0, 1, "process") as pool:
+                await pool.schedule(rewrap)
+                await pool.schedule(gc.collect)
+                await pool.schedule(print, "first")
+                print("second", flush=True)
+
+        aiopool.run(main())
+    """
+    assert run_script(tmp_path, source) == "first\nsecond\n"
