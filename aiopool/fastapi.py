@@ -8,7 +8,7 @@ import logging
 import numbers
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Iterator
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeAlias, TypeVar
 
 from . import JobTimeout, Overloaded, Pool, PoolClosed, WorkerDied, default_pool
 
@@ -44,7 +44,7 @@ def install(app: Starlette, pool: Pool | None = None, shutdown_timeout: float | 
     """Open a pool around the app's own lifespan, turn its errors into responses, and return it.
 
     `Overloaded` and `PoolClosed` become 503 with ``Retry-After``, `JobTimeout` 504 and `WorkerDied` 500, unless the
-    app has its own handler for that class.
+    app has its own handler for that class. So does a ``TaskGroup``'s group that holds nothing else.
 
     Args:
         app: A FastAPI or Starlette app that has not started.
@@ -64,6 +64,8 @@ def install(app: Starlette, pool: Pool | None = None, shutdown_timeout: float | 
     app.add_middleware(_Middleware, pool=chosen)
     for kind in _ANSWERS.keys() - app.exception_handlers.keys():
         app.add_exception_handler(kind, _answer)  # type: ignore[arg-type]
+    if ExceptionGroup not in app.exception_handlers:
+        app.add_exception_handler(ExceptionGroup, _unwrap)
     own_lifespan = app.router.lifespan_context
 
     @contextlib.asynccontextmanager
@@ -99,6 +101,19 @@ async def _answer(connection: HTTPConnection, error: Exception) -> Response | No
     return JSONResponse({"detail": detail}, status, {"Retry-After": "1"} if status == 503 else None)
 
 
+async def _unwrap(connection: HTTPConnection, group: Exception) -> NoReturn:
+    """Pass an error from a ``TaskGroup`` on to its own handler, which Starlette looks for again around the router."""
+    raise _ours_alone(group) or group
+
+
+def _ours_alone(error: BaseException | None) -> BaseException | None:
+    """Return the error, or the first of a group, if there are only the pool's errors and clients that left."""
+    if isinstance(error, ExceptionGroup):
+        members = [_ours_alone(member) for member in error.exceptions]
+        return members[0] if all(members) else None
+    return error if isinstance(error, (*_ANSWERS, _ClientLeft)) else None
+
+
 class _Middleware:
     """Puts the pool where mounted apps find it too."""
 
@@ -111,7 +126,7 @@ class _Middleware:
             await self._app(scope, receive, send)
         except RuntimeError as error:
             # Starlette complains of an HTTPException in mid-stream, as it is too late for a status. Nobody needs one.
-            if not isinstance(error.__cause__, _ClientLeft):
+            if not isinstance(_ours_alone(error.__cause__), _ClientLeft):
                 raise
 
 

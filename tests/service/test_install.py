@@ -286,3 +286,13 @@ def test_a_missing_package_is_named_and_starlette_alone_will_do(tmp_path):
     assert "pip install prometheus-client" in prometheus
     assert "pip install fastapi" in starlette
     assert fastapi.startswith("PoolDep needs fastapi")
+
+
+def test_a_task_groups_errors_are_answered_if_they_are_all_the_pools():
+    refusals = ExceptionGroup("outer", [ExceptionGroup("inner", [aiopool.Overloaded()]), aiopool.JobTimeout()])
+    install(app := app_that_raises(refusals), aiopool.Pool(1))
+    with TestClient(app) as client:
+        assert client.get("/").status_code == 503
+    install(app := app_that_raises(ExceptionGroup("mixed", [aiopool.Overloaded(), KeyError()])), aiopool.Pool(1))
+    with TestClient(app) as client, pytest.raises(ExceptionGroup, match="mixed"):
+        client.get("/")
