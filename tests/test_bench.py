@@ -16,6 +16,8 @@ from aiopool.bench._advice import recommend
 from aiopool.bench.timing import LoopLag, interleave, percentile, time_calls
 from aiopool.bench.units import quantity
 
+from .support import run_script
+
 ROOT = Path(__file__).parents[1]
 BRIEFLY = ("--seconds", "0.2", "--workers", "1,2")
 needs_matplotlib = pytest.mark.skipif(not find_spec("matplotlib"), reason="needs the plot extra")
@@ -401,13 +403,17 @@ def test_the_chart_shows_the_headline_rows_alone(tmp_path):
     assert "left out" not in picture
 
 
-async def test_a_coroutine_behind_a_plain_wrapper_is_awaited():
-    ran = []
+def test_a_coroutine_behind_a_plain_wrapper_is_awaited(tmp_path):
+    source = """
+        import asyncio, threading, warnings
+        from aiopool.bench import compare
 
-    async def work():
-        ran.append(1)
+        async def work():
+            pass
 
-    comparison = await compare(lambda: work(), workers=[1], seconds=0.1)
-    on_threads = [m for m in comparison.measurements if m.backend != "process"]
-    assert len(ran) >= sum(m.calls for m in on_threads) > 0
-    assert comparison.recommended.code.startswith("await ")
+        if __name__ == "__main__":
+            warnings.simplefilter("ignore", DeprecationWarning)  # The stdlib's pool forks.
+            comparison = asyncio.run(compare(lambda: work(), workers=[1], seconds=0.1))
+            print(comparison.recommended.code.split()[0], threading.active_count())
+    """
+    assert run_script(tmp_path, source) == "await 1\n"

@@ -36,12 +36,13 @@ class Call:
         self.inline = runtime.nested()
         self.copies = self.engine.copies and not self.inline  # Workers get copies, not the caller's objects.
         if many and self.copies and "numpy.random" in sys.modules:
-            _refuse_generators(self.name, fn, args)
+            refuse_generators(self.name, [fn, *args])
 
 
-def _refuse_generators(name: str, fn: Any, args: tuple[Any, ...]) -> None:
+def refuse_generators(name: str, values: list[Any]) -> None:
+    """Raise if values that every worker gets a copy of hold a random generator."""
     generator = sys.modules["numpy.random"].Generator
-    if any(isinstance(value, generator) for value in _copied_with([fn, *args], 3)):
+    if any(isinstance(value, generator) for value in _copied_with(values, 3)):
         raise TypeError(
             f"{name} was given a np.random.Generator. Every worker would get a copy and draw the same numbers. Pass a "
             "seed, and make one for each block or item: "
@@ -102,6 +103,7 @@ class Gang(Group):
                 await self._until_idle()
         finally:
             self._engine.close_group(self, CANCELLED if left_early else error)
+            self.stop = None if self.stop is None else CANCELLED  # An error's traceback refers to us too.
             if self._resident is not None and self._resident.keep:
                 self._engine.forget(self._resident.token, False)
             progress = self._progress

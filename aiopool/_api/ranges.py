@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -44,6 +45,8 @@ async def parallel_for(
 ) -> None:
     total, size = check_range(total, block_size)
     cost = checks.optional_amount("cost_per_unit", cost)
+    if getattr(getattr(fn, "__code__", None), "co_flags", 0) & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
+        raise TypeError(f"fn must not be a generator: nothing would run the body of {call.name}")
     ids = call.engine.size if with_id else 0
     try:
         if call.engine.claims_ranges or call.inline:
@@ -154,6 +157,8 @@ async def parallel_reduce(
 ) -> Any:
     total, size = check_range(total, block_size)
     checks.function("combine", combine)
+    if inspect.iscoroutinefunction(combine):
+        raise TypeError("combine must be a plain function, not an `async def`")
     if not total and initial is NOTHING:
         raise ValueError("parallel_reduce over an empty range (total=0) needs an initial value")
     if size is None:

@@ -16,7 +16,7 @@ from .._transport.exceptions import Raised
 from .._transport.parcel import Mode
 from .._worker.items import run_items
 from .._worker.records import LARGEST_CHUNK, Journal, open_records
-from .gang import Call, Gang
+from .gang import Call, Gang, refuse_generators
 from .waiting import wait_out
 
 _CHUNK_BYTES = 2 << 20  # What a chunk may carry there and back.
@@ -65,6 +65,8 @@ class Stream:
         self._journaled = call.copies and not remote and (lazy or go_on)
         self._journals: list[Journal] = []  # Those that no chunk is using.
         self._fitting: float = LARGEST_CHUNK  # Results that a journal is expected to hold.
+        self._star, self._watchful = star, call.copies and "numpy.random" in sys.modules
+        self._first: list[Any] = []  # The first item's arguments, until the second has been seen.
         self._capped = call.limit is not None or call.inline
         self._size = 1
         self._item_time = self._pull_time = 0.0  # Seconds.
@@ -175,8 +177,21 @@ class Stream:
                 if len(items) < count:
                     self._end_input(0, None)
             self._pull_time = (perf_counter() - began) / count
+        if self._watchful and self._pulled < 2:
+            self._compare_first_two(items[: 2 - self._pulled])
         self._pulled += len(items)
         return items
+
+    def _compare_first_two(self, items: list[Any]) -> None:
+        """Notice a generator that comes with every item, as from ``itertools.repeat``. One for each item is fine."""
+        for item in items:
+            arguments = list(item) if self._star else [item]
+            repeated = [value for value, before in zip(arguments, self._first, strict=False) if value is before]
+            self._first = [] if self._first else arguments
+            try:
+                refuse_generators(self._name, repeated)
+            except TypeError as error:
+                self.gang.fail(error)
 
     async def _feed(self, source: AsyncIterator[Any]) -> None:
         loop = asyncio.get_running_loop()

@@ -49,13 +49,13 @@ class Nursery:
             config.stack_size,
             config.max_worker_memory,
             overrides,
+            [*map(str, sys.argv)],
         )
         home = os.path.dirname(os.path.dirname(_os.__file__))  # In case we were found through a path since removed.
         environment = {
             **os.environ,
             **overrides,
             "AIOPOOL_TEMPLATE_PATH": os.pathsep.join([*map(str, sys.path), home]),
-            protocol.SETTINGS_VARIABLE: marshal.dumps(tuple(settings)).hex(),
         }
         flags = [flag for flag in subprocess._args_from_interpreter_flags() if flag != "-i"]  # type: ignore[attr-defined]
         self.children: dict[int, Child] = {}  # Those that it has yet to report dead, by number.
@@ -63,13 +63,16 @@ class Nursery:
         self.channel, theirs = map(_os.private, socket.socketpair())
         self.fd = self.channel.fileno()
         try:
-            with theirs:
+            with theirs, open(_os.anonymous_file(0), "wb") as file:  # The settings may be too long for a command line.
+                marshal.dump(tuple(settings), file)
+                file.flush()
+                fds = theirs.fileno(), file.fileno()
                 self.process = subprocess.Popen(
-                    [sys.executable, *flags, "-c", _BOOTSTRAP, str(theirs.fileno()), config.name],
+                    [sys.executable, *flags, "-c", _BOOTSTRAP, *map(str, fds), config.name],
                     stdin=subprocess.DEVNULL,
                     stdout=_stream(1),
                     stderr=_stream(2),
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=fds,
                     env=environment,
                     process_group=0,
                 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import operator
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,13 @@ def reduce_array(array: Array, parcel: Parcel) -> Any:
     lease = parcel.slot(array.nbytes)
     np.copyto(np.ndarray(array.shape, dtype, lease, order=order), array)
     return _copy, (lease.key, array.shape, kind, order, parcel.mode.value)
+
+
+def reduce_row(row: Any, parcel: Parcel) -> Any:
+    """One element of a structured array is a view, unlike any other scalar."""
+    if not isinstance(row.base, np.ndarray) or shared_lease(row.base) is None:
+        return NotImplemented
+    return operator.getitem, (np.asarray(row), ())
 
 
 def _reduce_its_own_way(array: Array, parcel: Parcel) -> Any:

@@ -5,17 +5,18 @@ from __future__ import annotations
 import abc
 import builtins
 import enum
+import functools
 import io
 import itertools
 import operator
 import sys
 from collections.abc import Callable, Mapping
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from . import functions, modules
+from . import enums, functions, modules, singletons
 
 _reduce = cloudpickle.Pickler(io.BytesIO()).reducer_override
 
@@ -34,8 +35,11 @@ _Pin = tuple[Mapping[str, Any], str, object]  # A namespace, a name, and what th
 def take_apart(cls: type) -> Any:
     """Reduce a class as cloudpickle does, but keep its slots. Without them its instances would pickle differently."""
     reduced = _reduce(cls)
-    slots = None if issubclass(cls, enum.Enum | tuple) else vars(cls).get("__slots__")  # Those see to it themselves.
-    if slots is not None and reduced is not NotImplemented and len(reduced) > 2:
+    if reduced is NotImplemented or len(reduced) == 2:
+        return reduced
+    if issubclass(cls, enum.Enum):
+        return enums.take_apart(cls, reduced)
+    if not issubclass(cls, tuple) and (slots := vars(cls).get("__slots__")) is not None:  # A tuple sees to it itself.
         reduced[1][3]["__slots__"] = slots
     return reduced
 
@@ -91,7 +95,9 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, FunctionType):
             self._pin(obj)
             self.methods.append(obj)
-        elif hasattr(type(obj), "__array_interface__"):
+        elif (singleton := singletons.reduce_singleton(obj)) is not NotImplemented:
+            return singleton
+        elif _has_a_life_of_its_own(obj):
             raise _Changeable
         return reduced
 
@@ -116,6 +122,16 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
             self.pins.append((scope, name, value))
 
 
+def _has_a_life_of_its_own(value: Any) -> bool:
+    """Return whether something that a class refers to may change, or may be compared by identity with a global."""
+    kind = type(value)
+    if kind is MethodType or kind is BuiltinFunctionType:
+        return not (value.__self__ is None or isinstance(value.__self__, ModuleType | type))
+    if kind is object or kind is functools.partial or hasattr(kind, "__array_interface__"):
+        return True
+    return not (issubclass(kind, type | enum.Enum) or modules.is_library(kind.__module__))
+
+
 def _is_steady(value: object) -> bool:
     """Return whether a global is the same for as long as its name is not bound again."""
     if isinstance(value, ModuleType):
@@ -133,6 +149,8 @@ def _may_be_fixed(cls: type, name: str, value: object) -> bool:
 def _draw(cls: type, refer: _Refer) -> Blueprint | None:
     reduced = take_apart(cls)
     if reduced is NotImplemented or len(reduced) == 2:
+        return None
+    if issubclass(cls, enum.Enum) and any(enums.carried_by_members(cls).values()):
         return None
     make, arguments, (attributes, slots), _, _, fill = reduced
 

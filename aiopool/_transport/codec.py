@@ -13,15 +13,12 @@ from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType, Simpl
 from typing import Any
 
 from .._errors import PoolError, SerializationError, caused, describe
-from . import exceptions, functions, heap, identities, modules, segments, twins
+from . import exceptions, functions, heap, identities, modules, segments, singletons, twins
 from .parcel import SLOT_THRESHOLD, Mode, Parcel, Wire
 from .segments import Lease
 
 PIPE_LIMIT = 32 << 10  # Bytes. A longer pickle goes through shared memory.
 _NUMBERS = frozenset({NoneType, bool, int, float})
-# The generators behind `random.random` and `np.random.rand`, by module. A copy would repeat its numbers on every call.
-_GENERATORS = {"random": "_inst", "numpy.random.mtrand": "_rand"}
-
 _Reducer = Callable[[Any, Parcel], Any]
 
 
@@ -81,10 +78,6 @@ def _reduce_raised(raised: exceptions.Raised, parcel: Parcel) -> Any:
     return exceptions.reduce_raised(raised, dumps)
 
 
-def _reduce_generator(address: str, generator: object, parcel: Parcel) -> Any:
-    return (functions.at_address, (address,)) if generator is functions.at_address(address) else NotImplemented
-
-
 def _reduce_lease(lease: Lease, parcel: Parcel) -> Any:
     return segments.held, (parcel.refer(lease),)
 
@@ -135,14 +128,18 @@ def _choose_reducer(cls: type) -> _Reducer | None:
         from .arrays import reduce_array
 
         reducer = reduce_array
-    if reducer is None and (name := _GENERATORS.get(str(cls.__module__))) is not None:
-        reducer = functools.partial(_reduce_generator, f"{cls.__module__}:{name}")
+    elif "numpy" in sys.modules and issubclass(cls, getattr(sys.modules["numpy"], "void", ())):
+        from .arrays import reduce_row
+
+        reducer = reduce_row
     if reducer is None and cls is not BuiltinFunctionType and modules.is_standard(cls.__module__):
         import cloudpickle  # It knows some of Python's own types. See `protocol.INHERITED` for why it loads late.
 
         # A metaclass can make a class unhashable.
         if type(cls).__hash__ is not None and cls in cloudpickle.Pickler.dispatch_table:
             reducer = functools.partial(_borrow, cloudpickle.Pickler.dispatch_table[cls])
+    if reducer is None and str(cls.__module__) in singletons.NAMES:
+        reducer = singletons.reduce_singleton
     _reducers[id(cls)] = reducer
     weakref.finalize(cls, _reducers.pop, id(cls), None).atexit = False
     return reducer

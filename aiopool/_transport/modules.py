@@ -21,7 +21,7 @@ def importable(name: Any) -> bool:
     """Return whether importing ``name`` in a worker gives the module that it names here."""
     module = sys.modules.get(name) if isinstance(name, str) else None
     if module is None:
-        return False
+        return isinstance(name, str) and _load_alias(name) and importable(name)
     known, verdict = _verdicts.get(name, (None, False))
     if known is not module:
         verdict = name not in ("__main__", "__mp_main__") and _findable(name, module)
@@ -31,6 +31,15 @@ def importable(name: Any) -> bool:
 
             cloudpickle.register_pickle_by_value(module)  # For its classes.
     return verdict
+
+
+def _load_alias(name: str) -> bool:
+    """Import a submodule that a library names as a value's home but loads lazily, such as ``numpy.rec``."""
+    package = name.rpartition(".")[0]
+    if package in sys.modules and is_library(package):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    return sys.modules.get(name) is not None
 
 
 def _findable(name: str, module: ModuleType) -> bool:

@@ -43,7 +43,6 @@ NUDGE = 7  # From a worker: there is something in the result pipe.
 # Slow imports that many programs never need. The template makes each before a fork, once its owner has.
 INHERITED = "numpy", "cloudpickle"
 
-SETTINGS_VARIABLE = "AIOPOOL_TEMPLATE_SETTINGS"
 INTERRUPT = getattr(signal, "SIGUSR2", signal.SIGTERM)
 IMPORT_ALLOWANCE = 30.0  # Seconds that a worker may spend importing a job's module before its timeout starts.
 
@@ -59,6 +58,7 @@ class Settings(NamedTuple):
     stack_size: int | None
     max_memory: int | None
     overrides: dict[str, str]  # Environment variables that cap thread pools.
+    argv: list[str]
 
 
 def send(channel: socket.socket, kind: int, a: int = 0, b: int = 0, c: int = 0, fds: Sequence[int] = ()) -> None:

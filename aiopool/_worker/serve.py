@@ -11,16 +11,17 @@ import select
 import signal
 import socket
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar, copy_context
 from io import FileIO
 from time import perf_counter
 from types import CoroutineType, FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from .. import _os
 from .._errors import contain, without_frames_of
-from .._transport import codec, copies, functions, heap, modules, protocol
+from .._transport import codec, copies, functions, heap, modules, protocol, segments
 from .._transport.exceptions import Raised
 from .._transport.parcel import Parcel, Wire
 from .._transport.protocol import CANCELLED, LENGTH, RUNNING, STARTED, WANTED, Settings
@@ -149,7 +150,7 @@ class ProcessWorker(context.Worker):
         except BaseException as error:
             succeeded, value = False, Raised(contain(without_frames_of(globals(), error)))
         if channel.results.closed:  # The job forked, and we are the child.
-            os._exit(0)
+            _end_forked_child(value.error if type(value) is Raised else None)
         end = perf_counter()
         wire: Wire = b""
         if value is not None:
@@ -163,7 +164,7 @@ class ProcessWorker(context.Worker):
             own_globals.take_back()
         self._mirror.flush()
         limit = self._settings.max_memory
-        retire = self._spoiled or channel.broken or (limit is not None and _os.private_bytes() > limit)
+        retire = self._spoiled or channel.broken or (limit is not None and _memory_in_use() > limit)
         page[STARTED] = math.inf
         # Take the next ticket before sending this result. Otherwise: 1. the pool takes our tickets back; 2. it
         # reads this result and sends a new batch; 3. we take a ticket of that batch and run a job of the old one.
@@ -204,6 +205,21 @@ class ProcessWorker(context.Worker):
             return codec.unpack(resident)
         fn = self.residents[token] = copies.snapshot(lambda: codec.unpack(resident))
         return fn
+
+
+def _memory_in_use() -> int:
+    """Ordinary arrays that came through shared memory count as the worker's own, for as long as it keeps them."""
+    return _os.private_bytes() + sum(lease.arena.slot for lease in segments.in_users_hands() if not lease.shared)
+
+
+def _end_forked_child(error: BaseException | None) -> NoReturn:
+    """Exit as a program would that had ended in this way."""
+    cause = None if error is None else error.__cause__
+    if isinstance(cause, SystemExit) and (cause.code is None or isinstance(cause.code, int)):
+        os._exit(cause.code or 0)
+    if error is not None:
+        traceback.print_exception(error)
+    os._exit(error is not None)
 
 
 def main(index: int, settings: Settings, fds: list[int]) -> None:

@@ -122,11 +122,15 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # Our groups are in the terminal's background.
     signal.signal(signal.SIGINT, lambda *_: None)
-    settings = Settings(*marshal.loads(bytes.fromhex(os.environ[protocol.SETTINGS_VARIABLE])))
-    if settings.stack_size:
-        _os.limit_stack(settings.stack_size)
+    channel_fd, settings_fd = map(int, sys.argv[1:3])
+    with open(settings_fd, "rb") as file:
+        file.seek(0)
+        settings = Settings(*marshal.load(file))
+        if settings.stack_size:
+            _os.limit_stack(settings.stack_size)
+    sys.argv[:] = settings.argv
     _os.tune_thread(f"{settings.name}-tmpl", settings.cpus, settings.nice)
-    channel = socket.socket(fileno=int(sys.argv[1]))
+    channel = socket.socket(fileno=channel_fd)
     channel.set_inheritable(False)
     heap.sharing = False  # Only the owner may number arenas.
     gc.freeze()  # The collector has been off, as our own imports leave no garbage. The user's may.

@@ -72,3 +72,16 @@ async def test_combine_must_be_callable(pool):
 async def test_a_write_to_an_ordinary_array_says_what_to_do(pool):
     with pytest.raises(ValueError, match=r"aiopool\.share"):
         await pool.parallel_reduce(10, lambda start, stop, array: array.fill(1), max, np.zeros(10))
+
+
+async def test_callables_whose_bodies_would_never_run_are_refused(pool):
+    def body(start, stop):
+        yield
+
+    async def combine(left, right):
+        return left
+
+    with pytest.raises(TypeError, match="fn must not be a generator"):
+        await pool.parallel_for(10, body)
+    with pytest.raises(TypeError, match="combine"):
+        await pool.parallel_reduce(10, max, combine)

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import io
 import os
 import signal
 import sys
@@ -175,3 +176,21 @@ async def test_workers_that_die_young_do_not_fail_calls(make_pool):
         os.kill(pid, signal.SIGTERM)
         await until(lambda: not alive(pid))  # noqa: B023
     assert await pool.schedule(identity, 1) == 1
+
+
+async def test_max_worker_memory_counts_ordinary_arrays_that_a_worker_keeps(make_pool):
+    pool, array = await make_pool("process", 1, max_worker_memory=150 << 20), aiopool.zeros(200 << 20, "B").copy()
+    pid = await pool.schedule(lambda array: os.getpid(), array)
+    assert await pool.schedule(lambda array: setattr(sys, "hoard", array) or os.getpid(), array) == pid
+    assert await pool.schedule(os.getpid) != pid
+
+
+async def test_a_child_that_a_job_forks_exits_as_a_program_would(processes):
+    def status(ending, *args):
+        if not (pid := os.fork()):
+            sys.stderr = io.StringIO()
+            return ending(*args)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    endings = [(sys.exit, 3), (sys.exit,), (sys.exit, "why"), (divmod, 1, 0), (abs, 1)]
+    assert [await processes.schedule(status, *ending) for ending in endings] == [3, 0, 1, 1, 0]

@@ -313,3 +313,129 @@ def test_a_method_that_a_handle_or_job_replaces_is_back_for_the_next_call(tmp_pa
             assert await pool.schedule(lambda: Model().predict()) == "plain"
         """,
     )
+
+
+def test_what_a_class_refers_to_is_as_it_is_at_each_call(tmp_path):
+    check_script(
+        tmp_path,
+        """
+        import dataclasses, random
+        from dataclasses import dataclass, field
+
+        class Marker:
+            pass
+
+        DEFAULTS, UNSET, MARKER = {"rate": 1}, object(), Marker()
+
+        @dataclass
+        class Row:
+            needed: int
+            copied: dict = field(default_factory=DEFAULTS.copy)
+
+        @dataclass
+        class Partly:
+            made: dict = field(default_factory=functools.partial(dict, DEFAULTS))
+
+        @dataclass
+        class Patch:
+            name: object = UNSET
+
+        @dataclass
+        class Marked:
+            mark: object = MARKER
+
+        @dataclass
+        class Particle:
+            x: float = field(default_factory=random.random)
+
+        class Table:
+            lookup = DEFAULTS.get
+
+        def read():
+            rates = Row(0).copied["rate"], Partly().made["rate"], Table.lookup("rate")
+            missing = dataclasses.fields(Row)[0].default is dataclasses.MISSING
+            return rates, Patch().name is UNSET, Marked().mark is MARKER, missing
+
+        async def main():
+            for rate in 1, 2:
+                DEFAULTS["rate"] = rate
+                assert await pool.schedule(read) == read() == ((rate,) * 3, True, True, True)
+            drawn = await pool.map(lambda _: Particle().x, range(50))
+            await asyncio.gather(pool.schedule(os._exit, 1), return_exceptions=True)
+            assert len({*drawn, *await pool.map(lambda _: Particle().x, range(50))}) == 100
+        """,
+    )
+
+
+def test_enums_keep_their_aliases_and_what_their_members_carry(tmp_path):
+    check_script(
+        tmp_path,
+        """
+        import collections, dataclasses, datetime, enum
+
+        class Planet(enum.Enum):
+            EARTH = 6.0, 2.0
+            TERRA = 6.0, 2.0
+            MARS = 1.0, 1.0
+
+            def __init__(self, mass, radius):
+                self.mass = mass
+
+        Planet.EARTH.neighbour = Planet.MARS
+
+        class Unit(bytes, enum.Enum):
+            def __new__(cls, value, raw):
+                member = bytes.__new__(cls, raw)
+                member._value_ = value
+                return member
+
+            A = 1, b"abc"
+
+        class Access(enum.IntFlag):
+            NONE, READ, WRITE, ALL = 0, 1, 2, 3
+
+        class Day(datetime.date, enum.Enum):
+            FIRST = 2000, 1, 2
+
+        class Corner(collections.namedtuple("Point", "x y"), enum.Enum):
+            TOP = 0, 1
+
+        class Pair(tuple, enum.Enum):
+            ONE = 1, 2
+
+        class Colour(enum.StrEnum):
+            RED = enum.auto()
+
+        @dataclasses.dataclass
+        class Size:
+            width: int
+
+        class Paper(Size, enum.Enum):
+            A4 = 210
+
+        def read():
+            planets = Planet.EARTH.mass, Planet["TERRA"], Planet.EARTH.neighbour, list(Planet), Planet((1.0, 1.0))
+            flags = Access.ALL, ~Access.READ, Access(0).name, Access(9), list(Access), Access.READ + 1
+            mixed = b"" + Unit.A, Unit(1), Day.FIRST.day, Corner.TOP.y, [*Pair.ONE], f"{Colour.RED}", Paper.A4.width
+            return planets, flags, mixed
+
+        async def main():
+            for mass in 6.0, 7.0:
+                Planet.EARTH.mass = mass
+                assert await pool.schedule(read) == read()
+        """,
+    )
+
+
+def test_a_class_of_a_lazily_loaded_module_goes_by_name(tmp_path):
+    check_script(
+        tmp_path,
+        """
+        import numpy as np
+
+        async def main():
+            table = np.ones(3, [("x", float)]).view(np.recarray)
+            first, back = await pool.schedule(lambda table: (table[0].x, table), table)
+            assert (first, type(back)) == (1, np.recarray)
+        """,
+    )

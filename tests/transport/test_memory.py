@@ -8,7 +8,7 @@ import pytest
 
 import aiopool
 
-from ..support import run_script, until
+from ..support import run_script, until, until_cancelled
 from .scripts import check_script
 
 SIZE = 24 << 20
@@ -101,3 +101,16 @@ def test_an_array_that_goes_with_the_interpreters_modules_goes_quietly(tmp_path)
         sys.kept = sys.modules.copy()  # Modules that outlive their last collection have their globals set to None.
     """
     assert run_script(tmp_path, source) == "0\n"
+
+
+async def test_a_call_that_timed_out_keeps_no_array(pool, gate):
+    before = pool.stats().shared_bytes
+    gc.disable()
+    try:
+        with pytest.raises(aiopool.JobTimeout):
+            await pool.parallel_for(
+                1, lambda start, stop, array: until_cancelled(gate), aiopool.zeros(SIZE, "B"), timeout=0.01
+            )
+        await until(lambda: pool.stats().shared_bytes == before)
+    finally:
+        gc.enable()

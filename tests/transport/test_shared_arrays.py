@@ -206,3 +206,16 @@ async def test_an_error_can_carry_one(processes):
         await processes.schedule(fail)
     assert placement(caught.value.args[0]) == placement(array[1:])
     del caught
+
+
+async def test_a_row_of_a_structured_array_is_a_view_too(processes):
+    def move(row):
+        row["x"] += 1
+        return row
+
+    shared, ordinary = aiopool.zeros(100, [("x", float), ("y", int)]), np.zeros(100, [("x", float)])
+    rows = await processes.map(move, shared)
+    rows[7]["y"] = 5
+    assert (shared["x"].tolist(), shared["y"][7]) == ([1] * 100, 5)
+    await processes.map(move, ordinary)
+    assert not ordinary["x"].any()

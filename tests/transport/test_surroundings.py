@@ -141,3 +141,9 @@ def test_a_job_may_wrap_a_stream_anew(tmp_path, buffer):
         aiopool.run(main())
     """
     assert run_script(tmp_path, source) == "first\nsecond\n"
+
+
+async def test_a_worker_has_the_callers_arguments_however_many(make_pool, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["script.py", *map(str, range(100_000))])
+    pool = await make_pool("process", 1, stack_size=16 << 20)
+    assert await pool.schedule(lambda: sys.argv) == sys.argv

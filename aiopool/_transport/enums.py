@@ -1,0 +1,58 @@
+"""Sends an enum by value. cloudpickle keeps only names and values, and loses aliases and what members carry."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+_BOOKKEEPING = frozenset({"_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_"})
+_CARRIED = "what its members carry"  # Stands among the class's attributes, and can be none of them.
+
+
+def take_apart(cls: Any, reduced: Any) -> Any:
+    """Amend cloudpickle's reduction of an enum."""
+    attributes, slots = reduced[2]
+    attributes = {name: value for name, value in attributes.items() if name not in cls.__members__}
+    if any((carried := carried_by_members(cls)).values()):
+        attributes[_CARRIED] = carried
+    members = {name: (member._value_, _contents(member)) for name, member in cls.__members__.items()}
+    outline = type(cls), cls.__name__, cls.__bases__, cls.__module__, cls.__qualname__, members
+    return _make, outline, (attributes, (slots, reduced[5])), None, None, _fill
+
+
+def carried_by_members(cls: Any) -> dict[str, dict[str, Any]]:
+    return {
+        name: {key: value for key, value in vars(member).items() if key not in _BOOKKEEPING}
+        for name, member in cls.__members__.items()
+    }
+
+
+def _contents(member: Any) -> tuple[Any, ...]:
+    """Return the arguments that make the part of a member which its mixed-in type holds."""
+    kind = type(member)._member_type_
+    if hasattr(kind, "__getnewargs__"):
+        return tuple(kind.__getnewargs__(member))
+    return () if kind.__reduce__ is object.__reduce__ else tuple(kind.__reduce__(member)[1])
+
+
+def _make(meta: Any, name: str, bases: tuple[type, ...], module: str, qualname: str, members: dict[str, Any]) -> Any:
+    def new(cls: Any, key: Any) -> Any:
+        value, contents = members[key if type(key) is str else key[0]]  # A tuple's members get theirs in a tuple.
+        member = cls._member_type_.__new__(cls, *contents)
+        member._value_ = value
+        return member
+
+    namespace = meta.__prepare__(name, bases)
+    own = {"__module__": module, "__qualname__": qualname, "__new__": new, "__init__": lambda *_: None}
+    for key, value in (own | {key: key for key in members}).items():
+        namespace[key] = value
+    cls = meta(name, bases, namespace)
+    del cls.__init__
+    return cls
+
+
+def _fill(cls: Any, state: tuple[dict[str, Any], tuple[Any, Callable[..., object]]]) -> None:
+    attributes, (slots, fill) = dict(state[0]), state[1]
+    for name, carried in attributes.pop(_CARRIED, {}).items():
+        vars(cls[name]).update(carried)
+    fill(cls, (attributes, slots))
