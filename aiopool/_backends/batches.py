@@ -13,7 +13,7 @@ from .. import _os
 from .._errors import PoolError
 from .._scheduler.queues import members
 from .._transport import codec, protocol
-from .._transport.parcel import LOOP_BUDGET, Wire
+from .._transport.parcel import LOOP_BUDGET, TooHeavy, Wire
 from .._transport.protocol import CANCELLED, RUNNING, STARTED, WANTED
 from .child import Child, ProcessSeat
 from .couriers import Couriers
@@ -155,7 +155,12 @@ class BatchEngine(Engine):
         first = jobs[0]
         try:
             shipment = Shipment(child, budget, self.config)
-            shipment.add(first, child.seat.tally(first).result_sizes)
+            tally = child.seat.tally(first)
+            if tally.heavy and budget != math.inf:
+                raise TooHeavy  # It probably is, and finding out would waste the whole budget.
+            shipment.add(first, tally.result_sizes)
+            if budget == math.inf:
+                tally.heavy = first in shipment.cargo and shipment.cargo[first].size > LOOP_BUDGET
         except BaseException as problem:
             if budget == math.inf:
                 self._fail_unsent(child, first, problem)

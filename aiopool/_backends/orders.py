@@ -15,6 +15,7 @@ from .config import Config
 from .jobs import Job, Resident, label
 
 _MOST_SPARES = 1024  # Slots lent for one result.
+_only_numbers = codec.NUMBERS.issuperset
 
 
 class Shipment:
@@ -44,7 +45,11 @@ class Shipment:
                 self._carry(job, parcel)
             if target not in self.child.loaded:
                 resident = parcel.wire
-        arguments = self._pack(job, (fn, args) if target is None else args) if args or target is None else b""
+        arguments: Wire | list[Any]
+        if target is None:
+            arguments = self._pack(job, (fn, args))
+        else:
+            arguments = [*args] if _only_numbers(map(type, args)) else self._pack(job, args)
         extras = None
         if resident is not None or result_sizes or self.variables:
             values = [(variable, job.context[variable]) for variable in self.variables if variable in job.context]

@@ -21,6 +21,7 @@ class Tally:
         "completed",
         "cost",
         "failed",
+        "heavy",
         "name",
         "rejected",
         "result_sizes",
@@ -35,6 +36,7 @@ class Tally:
         # What a worker process's next job of this function will probably take, and return through shared memory.
         self.cost = math.inf
         self.result_sizes: list[int] | None = None
+        self.heavy = False  # The last one's arguments were more than a loop may copy.
 
     def count(self, failure: BaseException | None) -> None:
         if failure is None:

@@ -18,7 +18,7 @@ from .parcel import SLOT_THRESHOLD, Mode, Parcel, Wire
 from .segments import Lease
 
 PIPE_LIMIT = 32 << 10  # Bytes. A longer pickle goes through shared memory.
-_NUMBERS = frozenset({NoneType, bool, int, float})
+NUMBERS = frozenset({NoneType, bool, int, float})
 _Reducer = Callable[[Any, Parcel], Any]
 
 
@@ -160,7 +160,7 @@ def write(lease: Lease, offset: int, data: Any) -> int:
 
 def pack_plain(value: Any) -> bytes | None:
     """Return the pickle of a number, a short string or a short tuple of such, in a fifth of `pack`'s time."""
-    return pickle.dumps(value, 5) if type(value) in _NUMBERS or _is_plain(value) else None
+    return pickle.dumps(value, 5) if type(value) in NUMBERS or _is_plain(value) else None
 
 
 def _is_plain(value: Any, depth: int = 2) -> bool:
@@ -168,7 +168,7 @@ def _is_plain(value: Any, depth: int = 2) -> bool:
     if kind is not tuple or len(value) > 8 or not depth:
         return (kind is str or kind is bytes) and len(value) < 2048
     for item in value:  # noqa: SIM110 (`all` over a generator takes twice as long)
-        if type(item) not in _NUMBERS and not _is_plain(item, depth - 1):
+        if type(item) not in NUMBERS and not _is_plain(item, depth - 1):
             return False
     return True
 

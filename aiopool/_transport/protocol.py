@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 # The job pipe carries a LENGTH and then one marshalled batch: (first serial number, surroundings or None, orders).
 # An order is (target, arguments, extras). The target is an importable function's address, a resident's token, or
-# None if the function is packed with its arguments. The extras are None, or (the resident itself if the worker may
-# lack it, whether to keep it, slots lent for the result, context variables).
+# None if the function is packed with its arguments. Those are a wire, or a list if they are all numbers. The extras are
+# None, or (the resident itself if the worker may lack it, whether to keep it, slots lent for the result, context
+# variables).
 LENGTH = struct.Struct("<I")
 
 # The result pipe carries frames: a header of (length, kind, start time, end time), then that many bytes.

@@ -179,10 +179,10 @@ class ProcessWorker(context.Worker):
         channel.spares = []
         return more
 
-    def _call(self, target: str | int | None, arguments: Wire, extras: Any) -> Any:
+    def _call(self, target: str | int | None, arguments: Wire | list[Any], extras: Any) -> Any:
         try:
             fn = None if extras is None else self._prepare(target, *extras)
-            args: Any = codec.unpack(arguments) if arguments else ()
+            args: Any = arguments if isinstance(arguments, list) else codec.unpack(arguments)
             if target is None:
                 fn, args = args
             elif fn is None:
