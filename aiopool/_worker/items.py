@@ -49,16 +49,16 @@ def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: J
         for item in items if journal is None else journal.admit(items, results):
             try:
                 value = fn(*item) if star else fn(item)
-                if type(value) is CoroutineType:
-                    value = settle(value)
+                if (kind := type(value)) is CoroutineType:
+                    kind = type(value := settle(value))
             except BaseException as error:
                 if context.cancelled():
                     raise
-                value, failed = Raised(contain(error)), True
+                value, kind, failed = Raised(contain(error)), Raised, True
             results.append(value)
             if perf_counter() > deadline:
                 break
-            if (kind := type(value)) in ATOMS or (kind is tuple and only_atoms(map(type, value))):
+            if kind in ATOMS or (kind is tuple and only_atoms(map(type, value))):
                 continue
             if failed and not go_on:
                 break
