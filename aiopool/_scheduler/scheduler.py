@@ -167,14 +167,14 @@ class Scheduler(Generic[J]):
         return self._queues[choice & -choice]
 
     def _overdue(self, worker: int, others: int, now: float) -> Queue[J] | None:
-        """Return a queue whose own workers are stuck, so that its short job does not wait out our many-item call."""
+        """Return a queue whose own workers are stuck, so that its short call does not wait out our many-item call."""
         queue = self._in_turn(others, self._unchecked[worker])
         self._unchecked[worker] = -(queue.bit << 1)
         try:
-            oldest = queue.ranked[0][-1] if queue.ranked else queue.jobs[0]
+            oldest: J | None = queue.ranked[0][-1] if queue.ranked else queue.jobs[0]
         except IndexError:
-            return None
-        if now - oldest.queued_at < PATIENCE:
+            oldest = next(iter(queue.bulk), None)
+        if oldest is None or now - oldest.queued_at < PATIENCE:
             return None
         self._courtesy_began[worker] = now
         return queue

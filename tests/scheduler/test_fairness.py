@@ -91,3 +91,12 @@ def test_many_item_calls_take_turns_and_batch_apart():
     assert [job.spec is long for job in (first, *batch)] == [True] * 4
     scheduler.give_back(queue, batch)
     assert [scheduler.take(0, 1.0).spec is short for _ in range(5)] == [True, False, True, False, False]
+
+
+def test_short_many_item_call_whose_home_is_stuck_cuts_in_too():
+    scheduler, ours, theirs = make(2, 2)
+    for _ in range(3):
+        push(scheduler, ours, bulk=True)
+    part = push(scheduler, theirs, bulk=True)
+    assert scheduler.take(0, 1.0) is not part
+    assert scheduler.take(0, 1 + 2 * PATIENCE) is part
