@@ -10,13 +10,14 @@ import io
 import itertools
 import operator
 import sys
+import typing
 from collections.abc import Callable, Mapping
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from . import enums, functions, modules, singletons
+from . import copies, enums, functions, hints, modules, singletons
 
 _reduce = cloudpickle.Pickler(io.BytesIO()).reducer_override
 
@@ -24,6 +25,7 @@ _METHODS = FunctionType, BuiltinFunctionType, staticmethod, classmethod, propert
 _ATOMS = type(None), bool, int, float, str, bytes
 # What Python and the libraries that build classes note about one, and never change in place.
 _METADATA = ("__dataclass_", "__pydantic_", "__attrs_", "__annotations", "__orig_bases__", "__slot", "_abc_impl")
+_KNOWN_BY_NAME = type(functools.cache(len)), *hints.KINDS, *hints.PARTS  # The codec can send them by value.
 _ABSENT = object()
 _body = operator.attrgetter("__code__")
 _absences = itertools.repeat(_ABSENT)
@@ -39,8 +41,14 @@ def take_apart(cls: type) -> Any:
         return reduced
     if issubclass(cls, enum.Enum):
         return enums.take_apart(cls, reduced)
+    make, (meta, name, bases, namespace, *rest), (attributes, _) = reduced[:3]
+    namespace["__qualname__"] = cls.__qualname__
+    if typing.is_typeddict(cls):  # It lists dict among its bases, which its own metaclass refuses.
+        reduced = make, (meta, name, tuple(base for base in bases if base is not dict), namespace, *rest), *reduced[2:]
+    if "__annotations__" not in attributes and (annotations := hints.lazy_annotations(cls)):
+        attributes["__annotations__"] = annotations
     if not issubclass(cls, tuple) and (slots := vars(cls).get("__slots__")) is not None:  # A tuple sees to it itself.
-        reduced[1][3]["__slots__"] = slots
+        namespace["__slots__"] = slots
     return reduced
 
 
@@ -48,6 +56,7 @@ class Blueprint(NamedTuple):
     cls: type
     skeleton: bytes
     bases: tuple[object, ...]  # The user's classes and functions that `skeleton` names. They travel ahead of it.
+    primer: bytes  # Its essentials, if it has `needs`, as those may hold its instances.
     fixed: bytes
     needs: tuple[object, ...]  # The same for `fixed`.
     live: tuple[str, ...]  # The attributes that travel on every call.
@@ -127,6 +136,8 @@ def _has_a_life_of_its_own(value: Any) -> bool:
     kind = type(value)
     if kind is MethodType or kind is BuiltinFunctionType:
         return not (value.__self__ is None or isinstance(value.__self__, ModuleType | type))
+    if kind in _KNOWN_BY_NAME:
+        return kind in hints.PARTS or not modules.importable(value.__module__)
     if kind is object or kind is functools.partial or hasattr(kind, "__array_interface__"):
         return True
     return not (issubclass(kind, type | enum.Enum) or modules.is_library(kind.__module__))
@@ -140,6 +151,8 @@ def _is_steady(value: object) -> bool:
 
 
 def _may_be_fixed(cls: type, name: str, value: object) -> bool:
+    if name == "__new__" and not issubclass(cls, tuple | enum.Enum):
+        return False  # A singleton's needs the attribute that holds its instance, so it must not arrive ahead of that.
     if isinstance(value, _METHODS) or name.startswith(_METADATA):
         return True
     special = name.startswith("_") and name.endswith("_")
@@ -149,8 +162,6 @@ def _may_be_fixed(cls: type, name: str, value: object) -> bool:
 def _draw(cls: type, refer: _Refer) -> Blueprint | None:
     reduced = take_apart(cls)
     if reduced is NotImplemented or len(reduced) == 2:
-        return None
-    if issubclass(cls, enum.Enum) and any(enums.carried_by_members(cls).values()):
         return None
     make, arguments, (attributes, slots), _, _, fill = reduced
 
@@ -163,7 +174,7 @@ def _draw(cls: type, refer: _Refer) -> Blueprint | None:
 
     fixed = {name: value for name, value in attributes.items() if _may_be_fixed(cls, name, value) and freezes(value)}
     live = tuple(name for name in attributes if name not in fixed)
-    if "_abc_impl" in live or not freezes(arguments):
+    if "_abc_impl" in live or not vars(cls).keys() >= set(live) or not freezes(arguments):
         return None
     skeleton, body = _Freezer((make, arguments), refer), _Freezer((fill, (fixed, slots), live), refer)
     own = vars(cls)
@@ -173,8 +184,11 @@ def _draw(cls: type, refer: _Refer) -> Blueprint | None:
     pins = [(scope, tuple(pinned), tuple(pinned.values())) for scope, pinned in scopes.values()]
     body.needs.pop(id(cls), None)
     bases, needs = tuple(skeleton.needs.values()), tuple(body.needs.values())
+    essentials = copies.essentials(cls, fixed) if needs else {}
+    early = {name: value for name, value in essentials.items() if _Freezer(value, refer).needs.keys() <= {id(cls)}}
+    primer = _Freezer(early, refer).data if early else b""
     checks = tuple(own), pins, tuple(body.methods), list(map(_body, body.methods)), abc.get_cache_token()
-    return Blueprint(cls, skeleton.data, bases, body.data, needs, live, *checks)
+    return Blueprint(cls, skeleton.data, bases, primer, body.data, needs, live, *checks)
 
 
 _latest: dict[tuple[str, str], Blueprint] = {}  # By name, so that a class that is defined again replaces the old one.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import enum
 import functools
 import pickle
 import sys
@@ -13,7 +14,7 @@ from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType, Simpl
 from typing import Any
 
 from .._errors import PoolError, SerializationError, caused, describe
-from . import exceptions, functions, heap, identities, modules, segments, singletons, twins
+from . import enums, exceptions, functions, heap, hints, identities, modules, segments, singletons, twins
 from .parcel import SLOT_THRESHOLD, Mode, Parcel, Wire
 from .segments import Lease
 
@@ -90,6 +91,8 @@ _FAMILIES: list[tuple[type, _Reducer]] = [
     (ModuleType, modules.reduce_module),
     (ContextVar, identities.reduce_variable),
     (Lease, _reduce_lease),
+    (enum.Enum, enums.reduce_member),
+    *((kind, hints.reduce_hint) for kind in (*hints.KINDS, *hints.PARTS)),
     (functools.cached_property, functions.reduce_cached_property),
     (type(functools.cache(len)), functions.reduce_cached),
 ]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import pickle
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 _Attributes = dict[str, Any]
 _ABSENT = object()
+_HOOK = "__init_subclass__"
 
 
 class _Fixed(NamedTuple):
@@ -43,6 +45,39 @@ _loading = _Loading()
 
 def add(cls: type) -> None:
     _copies[cls] = _Copy()
+
+
+@contextlib.contextmanager
+def without_hooks(bases: tuple[type, ...]) -> Iterator[None]:
+    """Keep copied bases from seeing a subclass that is still empty. What they did to the original comes with it."""
+    copied = {parent for base in bases for parent in getattr(base, "__mro__", ()) if parent in _copies}
+    hooks = [(parent, vars(parent)[_HOOK]) for parent in copied if _HOOK in vars(parent)]
+    for parent, _ in hooks:
+        type.__delattr__(parent, _HOOK)
+    try:
+        yield
+    finally:
+        for parent, hook in hooks:
+            type.__setattr__(parent, _HOOK, hook)
+
+
+def essentials(cls: type, attributes: _Attributes) -> _Attributes:
+    """Return the methods that rebuild an instance and put it in a set."""
+    names = (
+        "__setstate__",
+        "__dataclass_fields__",
+        "__hash__",
+        "__eq__",
+        *(["__new__"] if issubclass(cls, tuple) else []),
+    )
+    return {name: attributes[name] for name in names if name in attributes}
+
+
+def prime_class(cls: type, attributes: _Attributes) -> None:
+    """Give a new class some of its attributes ahead of `fill_class`."""
+    if (copy := _copies.get(cls)) is not None and copy.fixed.data is None:
+        for name, value in attributes.items():
+            setattr(cls, name, value)
 
 
 def fill_class(cls: type, contents: Any) -> None:

@@ -2,25 +2,41 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
+from . import modules
+
 _BOOKKEEPING = frozenset({"_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_"})
 _CARRIED = "what its members carry"  # Stands among the class's attributes, and can be none of them.
+_SYNONYMS = "other values of its members"  # So does this.
+_PLAIN = frozenset({int, str, float, bytes})
+
+
+def reduce_member(member: Any, parcel: object) -> Any:
+    """Pickle finds a member by its value, but a copy of that may not be equal to it."""
+    cls = type(member)
+    if type(member._value_) in _PLAIN or modules.has_name(cls) or cls.__members__.get(member._name_) is not member:
+        return NotImplemented
+    return operator.getitem, (cls, member._name_)
 
 
 def take_apart(cls: Any, reduced: Any) -> Any:
     """Amend cloudpickle's reduction of an enum."""
     attributes, slots = reduced[2]
     attributes = {name: value for name, value in attributes.items() if name not in cls.__members__}
-    if any((carried := carried_by_members(cls)).values()):
+    if any((carried := _carried_by_members(cls)).values()):
         attributes[_CARRIED] = carried
+    known = [(value, member) for value, member in cls._value2member_map_.items() if member._name_ in cls.__members__]
+    if synonyms := [(value, member._name_) for value, member in known if value != member._value_]:
+        attributes[_SYNONYMS] = synonyms
     members = {name: (member._value_, _contents(member)) for name, member in cls.__members__.items()}
     outline = type(cls), cls.__name__, cls.__bases__, cls.__module__, cls.__qualname__, members
     return _make, outline, (attributes, (slots, reduced[5])), None, None, _fill
 
 
-def carried_by_members(cls: Any) -> dict[str, dict[str, Any]]:
+def _carried_by_members(cls: Any) -> dict[str, dict[str, Any]]:
     return {
         name: {key: value for key, value in vars(member).items() if key not in _BOOKKEEPING}
         for name, member in cls.__members__.items()
@@ -55,4 +71,5 @@ def _fill(cls: Any, state: tuple[dict[str, Any], tuple[Any, Callable[..., object
     attributes, (slots, fill) = dict(state[0]), state[1]
     for name, carried in attributes.pop(_CARRIED, {}).items():
         vars(cls[name]).update(carried)
+    cls._value2member_map_.update({value: cls[name] for value, name in attributes.pop(_SYNONYMS, ())})
     fill(cls, (attributes, slots))

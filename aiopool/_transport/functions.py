@@ -222,12 +222,12 @@ def bound_values(fn: FunctionType) -> list[Any]:
 def _annotations(fn: FunctionType) -> dict[str, Any]:
     """Return those that libraries such as pydantic and singledispatch may read, without dragging classes along."""
     try:
-        return {name: kind for name, kind in fn.__annotations__.items() if _is_light(kind)}
+        return {name: kind for name, kind in fn.__annotations__.items() if is_light(kind)}
     except NameError:  # From Python 3.14 they are evaluated here, and may name what only type checkers import.
         return {}
 
 
-def _is_light(annotation: object) -> bool:
+def is_light(annotation: object) -> bool:
     return type(annotation) is str or (type(annotation) is type and annotation.__module__ == "builtins")
 
 

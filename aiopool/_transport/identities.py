@@ -8,6 +8,7 @@ import os
 import pickle
 import sys
 import weakref
+from collections.abc import Callable
 from contextvars import Context, ContextVar
 from typing import Any
 
@@ -16,6 +17,7 @@ from .parcel import Parcel
 
 _Token = tuple[bytes, int]  # The process that first sent the object, and a serial number.
 
+_ATOMS = frozenset(map(id, (type(None), bool, int, float, str, bytes)))
 _me = os.urandom(8)
 _serial = itertools.count()
 _tokens: weakref.WeakKeyDictionary[type, _Token] = weakref.WeakKeyDictionary()
@@ -40,20 +42,40 @@ def reduce_class(cls: type, parcel: Parcel) -> Any:
     blueprints = _blueprints()
     if not parcel.reply and (plan := blueprints.blueprint(cls, _refer)) is not None:
         live = {name: vars(cls)[name] for name in plan.live}
-        contents = plan.fixed, plan.needs, live, False
-        return _adopt_class, (token or _token(cls), plan.skeleton, plan.bases), contents, None, None, copies.fill_class
+        contents: Any = plan.fixed, plan.needs, live, False
+        if not _ATOMS.issuperset(map(id, map(type, live.values()))):
+            early = _Step(copies.fill_class, cls, (plan.fixed, plan.needs, copies.essentials(cls, live), False))
+            contents = plan.fixed, early, live, False
+        return (
+            _adopt_class,
+            (token or _token(cls), plan.skeleton, plan.bases, plan.primer),
+            contents,
+            None,
+            None,
+            copies.fill_class,
+        )
     reduced = blueprints.take_apart(cls)
     if reduced is NotImplemented or len(reduced) == 2:
         return reduced
     make, arguments, state, _, _, fill = reduced
-    return (
-        _adopt_class,
-        (_token(cls), (make, arguments)),
-        ((fill, state, ()), (), {}, parcel.reply),
-        None,
-        None,
-        copies.fill_class,
-    )
+    essentials = copies.essentials(cls, state[0])
+    first = _Step(copies.prime_class, cls, essentials) if essentials else None
+    contents = first, ((fill, state, ()), (), {}, parcel.reply)
+    return _adopt_class, (_token(cls), (make, arguments)), contents, None, None, _fill_after
+
+
+class _Step:
+    """Is unpickled as a call. A class's attributes may hold its instances, which need its essentials beforehand."""
+
+    def __init__(self, fn: Callable[..., None], *args: object) -> None:
+        self._call = fn, args
+
+    def __reduce__(self) -> Any:
+        return self._call
+
+
+def _fill_after(cls: type, contents: Any) -> None:
+    copies.fill_class(cls, contents[1])
 
 
 @functools.cache
@@ -79,13 +101,16 @@ def _known_class(token: _Token, name: str) -> type:
     return cls
 
 
-def _adopt_class(token: _Token, skeleton: Any, bases: object = None) -> type:
+def _adopt_class(token: _Token, skeleton: Any, bases: object = None, primer: bytes = b"") -> type:
     cls = _classes.get(token)
     if cls is None:
         make, arguments = pickle.loads(skeleton) if type(skeleton) is bytes else skeleton
-        cls = _classes[token] = make(*arguments)
+        with copies.without_hooks(arguments[2]):
+            cls = _classes[token] = make(*arguments)
         _tokens[cls] = token
         copies.add(cls)
+        if primer:
+            copies.prime_class(cls, pickle.loads(primer))
     return cls
 
 

@@ -48,6 +48,8 @@ def _findable(name: str, module: ModuleType) -> bool:
     package, _, _ = name.rpartition(".")
     if package and not importable(package):
         return False
+    if package and (is_standard(package) or getattr(getattr(module, "__spec__", None), "name", name) != name):
+        return True  # It may be an alias that no finder knows, as collections.abc is.
     file = getattr(module, "__dict__", {}).get("__file__")
     if package and not (isinstance(file, str) and file.endswith(".py")):
         return True  # An extension or an alias, which its package sets up.
