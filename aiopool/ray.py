@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
@@ -59,7 +60,11 @@ class _Task(concurrent.futures.Future[Any]):
 
     def _follow(self) -> Any:
         stream = self._reference
-        next(stream, None)
+        if (notice := next(stream, None)) is not None:
+            with contextlib.suppress(
+                exceptions.RayError
+            ):  # Ray logs an error that nobody fetches. It comes again below.
+                ray.get(notice)
         self._started = True
         ray.get(stream.completed())  # Cancelling cuts the stream off at once, while the task may still be running.
         if (result := next(stream, None)) is None:
@@ -75,7 +80,10 @@ class _Task(concurrent.futures.Future[Any]):
             self._stop(force=False)
             kill = threading.Timer(_KILL_AFTER, self._stop, kwargs={"force": True})
             kill.daemon = True
-            kill.start()
+            try:
+                kill.start()
+            except RuntimeError:  # The interpreter is exiting.
+                self._stop(force=True)
             self.add_done_callback(lambda _: kill.cancel())
         return self.cancelled()
 

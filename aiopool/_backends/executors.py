@@ -12,6 +12,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
+from .. import _os
 from .._transport import codec
 from .._transport.exceptions import unwrap
 from .._transport.parcel import Parcel, Wire
@@ -23,6 +24,33 @@ from .threads import ThreadEngine, ThreadSeat
 
 _LEAST_WAIT = 0.1  # Seconds. Even an idle executor takes a moment to begin, which is not queueing.
 _STANDARD = concurrent.futures.ThreadPoolExecutor, concurrent.futures.ProcessPoolExecutor
+
+
+class _Lent:
+    """The residents that executors' workers may keep for this process. One list serves all its pools, so that any
+    later job frees what a pool that has closed left behind."""
+
+    def __init__(self) -> None:
+        self._identity = os.urandom(8)
+        self._lock = threading.Lock()
+        self._serial = itertools.count()  # Under the lock. It also keeps Dask from merging equal calls into one.
+        self._residents: weakref.WeakValueDictionary[int, Resident] = weakref.WeakValueDictionary()  # Under the lock.
+
+    def note(self, resident: Resident | None) -> tuple[bytes, int, list[int]]:
+        """Return who sends a job, its serial number, and the tokens that are alive with it."""
+        with self._lock:
+            if resident is not None and resident.keep:
+                self._residents[resident.token] = resident
+            return self._identity, next(self._serial), list(self._residents)
+
+    def drop(self, token: int) -> None:
+        with self._lock:
+            self._residents.pop(token, None)
+
+
+_lent = _Lent()
+if _os.POSIX:
+    os.register_at_fork(after_in_child=lambda: _Lent.__init__(_lent))
 
 
 class ExecutorEngine(ThreadEngine):
@@ -45,9 +73,6 @@ class ExecutorEngine(ThreadEngine):
         observed = getattr(self._executor, "submit_observed", None)
         self._submit_timed = observed or self._executor.submit
         self.starts_at_once = not (observed or isinstance(self._executor, _STANDARD))
-        self._identity = os.urandom(8)
-        self._serial = itertools.count()  # Under the lock. It also keeps Dask from merging equal calls into one.
-        self._residents: weakref.WeakValueDictionary[int, Resident] = weakref.WeakValueDictionary()  # Under the lock.
         self._in_flight: dict[int, concurrent.futures.Future[Any]] = {}  # By seat, written by its thread.
         self._running_since: dict[int, float] = {}  # Under the lock. By seat, for jobs with a timeout.
 
@@ -59,6 +84,8 @@ class ExecutorEngine(ThreadEngine):
         future = self._in_flight[seat.index] = (self._submit_timed if timed else self._executor.submit)(fn, *args)
         try:
             # Look again. Otherwise: 1. we submit; 2. the job is stopped, and has no future yet; 3. it starts later.
+            if self.ended:
+                future.cancel()
             if job.stop is not None:
                 with self.deciding:
                     self._stop_running(seat, job)
@@ -111,11 +138,7 @@ class ExecutorEngine(ThreadEngine):
             body = resident and resident.pack(remote=True).wire
         except BaseException as problem:
             raise codec.failure(f"pickle the call of {label(job)}", problem) from problem
-        with self.deciding:
-            if resident is not None and resident.keep:
-                self._residents[resident.token] = resident
-            serial, alive = next(self._serial), list(self._residents)
-        heading = seat.index, self._identity, serial, alive, resident and resident.token
+        heading = seat.index, *_lent.note(resident), resident and resident.token
         reply: Wire | None = None
         if resident is not None and resident.keep:  # Try without it. A worker that lacks it runs nothing.
             reply = self._await(seat, job, visiting.run_packed, *heading, None, parcel.wire)
@@ -134,9 +157,16 @@ class ExecutorEngine(ThreadEngine):
 
     def forget(self, token: int, collect: bool) -> list[Any]:
         """Its workers drop a resident when a later job no longer lists it."""
-        with self.deciding:
-            self._residents.pop(token, None)
+        _lent.drop(token)
         return []
+
+    def end(self) -> None:
+        """At the interpreter's exit, no tick is left to stop the jobs that the executor still has."""
+        with self.deciding:
+            self.refuse_jobs()
+        for future in self._in_flight.copy().values():
+            future.cancel()
+        super().end()
 
 
 def _wait_for_start(future: concurrent.futures.Future[Any], job: Job, limit: float) -> None:

@@ -7,10 +7,12 @@ import concurrent.futures
 import contextlib
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVarTuple
 
 Ts = TypeVarTuple("Ts")
 _Work = asyncio.Future[Any] | concurrent.futures.Future[Any]
+_owner: ContextVar[object] = ContextVar("aiopool job")  # Tasks and callbacks inherit it.
 
 
 class _Helpers(concurrent.futures.ThreadPoolExecutor):
@@ -32,10 +34,11 @@ class JobLoop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         super().__init__()
         self._work: weakref.WeakSet[_Work] = weakref.WeakSet()  # The job's task, and all that descends from it.
+        self._job = object()
 
     def _note(self, work: _Work) -> None:
         """What an earlier job chose to leave running, such as a client's keep-alive, is not this one's."""
-        if (parent := asyncio.current_task(self)) is not None and parent in self._work:
+        if _owner.get(None) is self._job:
             self._work.add(work)
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
@@ -49,7 +52,9 @@ class JobLoop(asyncio.SelectorEventLoop):
         return super().run_in_executor(executor, func, *args)
 
     def begin(self, coroutine: Any) -> asyncio.Task[Any]:
-        job = super().create_task(coroutine)
+        self._job, context = object(), copy_context()
+        context.run(_owner.set, self._job)
+        job = super().create_task(coroutine, context=context)
         self._work.clear()
         self._work.add(job)
         return job

@@ -64,7 +64,10 @@ class Mirror:
         """Undo a job's redirection. A new wrapper around the same descriptor stays: dropping it would close that."""
         for position, name in enumerate(("stdout", "stderr")):
             try:
-                rewrapped = getattr(sys, name).fileno() == position + 1
+                stream = getattr(sys, name)
+                rewrapped = (
+                    issubclass(type(stream), io.IOBase | codecs.StreamWriter) and stream.fileno() == position + 1
+                )
             except Exception:
                 rewrapped = False
             if not rewrapped:

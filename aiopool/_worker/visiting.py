@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from .._errors import contain
@@ -12,7 +13,7 @@ from .._transport.parcel import Parcel, Wire
 from . import context
 from .bodies import settle
 
-# By pool, then by token: the serial number of the job that brought each, and the resident.
+# By owner process, then by token: the serial number of the job that brought each, and the resident.
 _residents: dict[bytes, dict[int, tuple[int, Callable[..., Any]]]] = {}
 
 
@@ -27,6 +28,38 @@ class Guest(context.Worker):
         return self._host.cancelled()
 
 
+class _Lodger(context.Worker):
+    """A thread of an executor in another process. It keeps its loop, on which a handle's state may depend."""
+
+    def finish(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        return super().finish(_restlessly(coroutine))
+
+
+async def _restlessly(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """Ray interrupts without a signal, which a loop does not notice while it sleeps."""
+    import asyncio
+
+    timer: asyncio.TimerHandle
+
+    def stir() -> None:
+        nonlocal timer
+        timer = asyncio.get_running_loop().call_later(0.05, stir)
+
+    stir()
+    try:
+        return await coroutine
+    finally:
+        timer.cancel()
+
+
+class _Lodging(threading.local):
+    def __init__(self) -> None:
+        self.worker = _Lodger(0, context.EVERY_POOL)
+
+
+_lodging = _Lodging()
+
+
 def visit(worker: context.Worker, fn: Callable[..., Any], *args: Any) -> Any:
     """Call ``fn`` as one of ``worker``'s jobs. Returns its result or a `Raised`."""
     before, context.here.worker = context.here.worker, worker
@@ -38,14 +71,15 @@ def visit(worker: context.Worker, fn: Callable[..., Any], *args: Any) -> Any:
         return Raised(contain(error))
     finally:
         context.here.worker = before
-        worker.close()
+        if type(worker) is Guest:
+            worker.close()
 
 
 def run_packed(
-    index: int, pool: bytes, serial: int, alive: list[int], token: int | None, resident: Wire | None, arguments: Wire
+    index: int, owner: bytes, serial: int, alive: list[int], token: int | None, resident: Wire | None, arguments: Wire
 ) -> Wire | None:
     """Return the packed outcome of a job, or ``None`` if this worker lacks the resident."""
-    known = _residents.setdefault(pool, {})
+    known = _residents.setdefault(owner, {})
     for other, (brought_by, _) in known.copy().items():
         if other not in alive and brought_by < serial:  # Jobs overtake each other, and an older one knows less.
             known.pop(other, None)
@@ -64,7 +98,8 @@ def run_packed(
         value = Raised(codec.failure("unpickle the job in its worker", problem))
     else:
         assert fn is not None
-        value = visit(context.Worker(index, context.EVERY_POOL), fn, *args)
+        _lodging.worker.index = index
+        value = visit(_lodging.worker, fn, *args)
     try:
         parcel = codec.pack(value, Parcel(reply=True, remote=True))
     except Exception as problem:

@@ -87,3 +87,14 @@ async def test_a_failed_call_waits_for_its_running_block(pool, make_gate):
     with pytest.raises(ValueError, match="first"):
         await call
     assert len(ended.pids) == 1
+
+
+async def test_a_handles_calls_run_on_the_loop_of_its_setup(pool):
+    async def setup():
+        return asyncio.get_running_loop()
+
+    async def same(loop):
+        return loop is asyncio.get_running_loop()
+
+    async with await pool.register(same, setup=setup) as handle:
+        assert await asyncio.gather(*[handle() for _ in range(10)]) == [True] * 10

@@ -5,6 +5,9 @@ import concurrent.futures
 import fcntl
 import os
 import signal
+import subprocess
+import sys
+import textwrap
 import time
 from collections import Counter
 
@@ -89,6 +92,36 @@ async def test_cancelling_interrupts_a_running_job(pool, gate, timeout):
     await gate.entered()
     job.cancel()
     await gate.entered(2)
+
+
+async def test_cancelling_reaches_an_async_job_that_waits(pool, gate, timeout):
+    async def wait():
+        try:
+            gate.mark()
+            await asyncio.Event().wait()
+        finally:
+            gate.mark()
+
+    job = pool.submit(wait, timeout=timeout)
+    await gate.entered()
+    job.cancel()
+    await gate.entered(2)
+
+
+def test_a_program_exits_with_a_job_in_flight(executor, tmp_path):
+    source = f"""
+        import pathlib, time
+        from aiopool.ray import RayExecutor
+        import aiopool
+
+        executor = RayExecutor({nodes.ADDRESS!r})
+        running = pathlib.Path({str(tmp_path / "running")!r})
+        jobs = aiopool.Pool(executor=executor).as_executor("executor")
+        jobs.submit(lambda: running.touch() or time.sleep(600))
+        while not running.exists():
+            time.sleep(0.01)
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(source)], timeout=2 * PATIENCE, check=True)
 
 
 async def test_a_timeout_interrupts_only_its_item(pool, gate):

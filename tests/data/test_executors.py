@@ -189,3 +189,16 @@ def test_an_executor_of_interpreters_gets_copies(tmp_path):
         asyncio.run(main())
     """
     assert run_script(tmp_path, source) == "[1, 2, 3]\n"
+
+
+@pytest.mark.parametrize("kind", ["process executor"])
+async def test_a_worker_drops_what_a_closed_pool_sent_with_another_pools_job(pool, process_executor, make_gate):
+    made, freed, both = make_gate(), make_gate(), make_gate()
+    async with aiopool.Pool(executor=process_executor, backend="executor") as earlier:
+        handle = await earlier.register(bool, setup=lambda: made.mark(MarksWhenFreed(freed)))
+        await handle.release()
+    jobs = asyncio.gather(pool.submit(both.hold), pool.submit(both.hold))
+    await both.entered(2)
+    both.open()
+    await jobs
+    assert sorted(freed.pids) == sorted(made.pids) != []

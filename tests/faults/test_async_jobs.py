@@ -101,6 +101,13 @@ async def count_in_a_task(gate, counter):
     await asyncio.wait([asyncio.create_task(count())])
 
 
+async def count_from_a_callback(gate, counter):
+    asyncio.get_running_loop().call_soon(
+        lambda: _background.append(asyncio.create_task(count_in_a_task(gate, counter)))
+    )
+    await asyncio.Event().wait()
+
+
 async def count_on_a_thread(gate, counter):
     def count():
         gate.mark()
@@ -111,7 +118,7 @@ async def count_on_a_thread(gate, counter):
     await asyncio.to_thread(count)
 
 
-@pytest.mark.parametrize("job", [count_in_a_task, count_on_a_thread])
+@pytest.mark.parametrize("job", [count_in_a_task, count_from_a_callback, count_on_a_thread])
 async def test_nothing_that_a_cancelled_job_started_writes_once_its_caller_is_released(make_pool, gate, job):
     pool, counter = await make_pool("process", 1), aiopool.zeros(1, int)
     call = asyncio.create_task(pool.schedule(job, gate, counter))

@@ -115,8 +115,11 @@ async def test_functions_of_the_global_generators_draw_from_the_workers_own(proc
 
 
 async def test_a_stream_that_a_job_replaces_is_back_for_the_next(make_pool):
+    class Mute:
+        write, fileno = len, lambda self: 1
+
     pool = await make_pool("process", 1)
-    await pool.schedule(lambda: setattr(sys, "stdout", io.StringIO()))
+    await pool.schedule(lambda: setattr(sys, "stdout", Mute()))
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         await pool.schedule(print, "heard")
     assert printed.getvalue() == "heard\n"
