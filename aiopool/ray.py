@@ -60,16 +60,20 @@ class _Task(concurrent.futures.Future[Any]):
 
     def _follow(self) -> Any:
         stream = self._reference
-        if (notice := next(stream, None)) is not None:
-            with contextlib.suppress(
-                exceptions.RayError
-            ):  # Ray logs an error that nobody fetches. It comes again below.
-                ray.get(notice)
-        self._started = True
-        ray.get(stream.completed())  # Cancelling cuts the stream off at once, while the task may still be running.
-        if (result := next(stream, None)) is None:
+        references = []
+        for reference in stream:
+            self._started = True
+            references.append(reference)
+        try:
+            ray.get(stream.completed())  # Cancelling cuts the stream off at once, while the task may still be running.
+        except exceptions.RayError:
+            for reference in references:
+                with contextlib.suppress(exceptions.RayError):  # Ray logs each copy of the error that nobody fetches.
+                    ray.get(reference)
+            raise
+        if len(references) < 2:
             raise exceptions.TaskCancelledError
-        return ray.get(result)
+        return ray.get(references[1])
 
     def running(self) -> bool:
         return self._started and not self.done()
