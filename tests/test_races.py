@@ -9,6 +9,7 @@ import threading
 import pytest
 
 import aiopool
+from aiopool._backends.roster import Roster
 
 from .support import run_script, until, until_cancelled
 
@@ -134,3 +135,26 @@ async def test_a_worker_that_is_interrupted_in_an_import_is_replaced(make_pool, 
     [interrupted] = await gate.entered()
     job.cancel()
     assert await pool.schedule(os.getpid) != interrupted
+
+
+async def test_a_worker_that_is_just_coming_up_counts_as_free(gate, monkeypatch):
+    arrived, up, resume = Roster.arrived, threading.Event(), threading.Event()
+
+    def pause_once_up(roster, seat):
+        arrived(roster, seat)
+        up.set()
+        resume.wait(0.2)  # The second call waits for our lock, unless it wrongly does without.
+
+    first_call_queued = threading.Event()
+    monkeypatch.setattr(Roster, "arrived", pause_once_up)
+    pool = aiopool.Pool(2, max_pending=0, initializer=first_call_queued.wait)
+    try:
+        first = pool.submit(gate.hold, 1)
+        first_call_queued.set()
+        up.wait()
+        second = pool.submit(gate.hold, 2)
+    finally:
+        resume.set()
+        gate.open()
+        await pool.aclose()
+    assert await asyncio.gather(first, second) == [1, 2]

@@ -144,16 +144,17 @@ class Runtime:
             with self._lock:
                 for other in self.engines.values():
                     other.room = 0 if crowded or self.closing else share
-        if not crowded or (engine.scheduler.idle and not engine.scheduler.ready):
+        if not crowded:
             return
-        # A call that only waits for a worker to start is as good as running.
-        starting = sum(seat.state is not State.UP for seat in engine.seats)
-        if sum(len(other.waiting) for other in self.engines.values()) - starting >= self.config.max_pending:
-            with engine.deciding:
-                engine.tallies[name].rejected += 1
-            raise Overloaded(
-                f"{name} was refused: {self.config.max_pending:,} calls are waiting already (max_pending)."
-            )
+        with engine.deciding:  # Or a worker that has just come up would count as neither starting nor idle.
+            if engine.scheduler.idle and not engine.scheduler.ready:
+                return
+            # A call that only waits for a worker to start is as good as running.
+            starting = sum(seat.state is not State.UP for seat in engine.seats)
+            if sum(len(other.waiting) for other in self.engines.values()) - starting < self.config.max_pending:
+                return
+            engine.tallies[name].rejected += 1
+        raise Overloaded(f"{name} was refused: {self.config.max_pending:,} calls are waiting already (max_pending).")
 
     def open(self) -> None:
         """See to it that the supervisor runs, or raise `PoolClosed`."""
