@@ -42,13 +42,22 @@ async def round_trip(bench, megabytes):
             source = floats(bench.size(megabytes * MB, MB // 2))
             check = same_array(source * 2)
 
-            def turn(call):
+            # Peers' turns with a large array can outlast our recycled memory, so a turn needs several calls.
+            def turn(call, seconds=0.1 if megabytes == 1 else 0.5):
                 # joblib remembers the file that it made for an array object, and would not copy it again.
-                return bench.timed(lambda: call(jobs.double, source.view()), check=check, seconds=0.1)
+                return bench.timed(lambda: call(jobs.double, source.view()), check=check, seconds=seconds)
 
             figures = await bench.race(turn(pool.schedule), each(peers, turn), rounds=3, warm_up=False)
-    name = f"{megabytes} MB array into a process and back"
-    yield Row(name, *figures, target={1: 4, 64: 10}[megabytes], headline=True)
+            name = f"{megabytes} MB array into a process and back"
+            yield Row(name, *figures, target={1: 4, 64: 10}[megabytes], headline=True)
+
+            async def after_a_pause():
+                await asyncio.sleep(bench.size(5, 0))
+                return await turn(pool.schedule, 0)()
+
+            if megabytes == 64:
+                cold, _, _ = await bench.race(after_a_pause, {}, rounds=3, warm_up=False)
+                yield Row(f"{name}, after 5 idle seconds", cold, figures[1], target=1)
 
 
 async def _against_no_op(bench, pool, name, call, at_most):
