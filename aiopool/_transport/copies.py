@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import pickle
 import threading
 import weakref
@@ -20,7 +19,7 @@ class _Fixed(NamedTuple):
 
     data: bytes | None  # As it came.
     names: set[str]  # Of all attributes that the caller's class had then.
-    values: _Attributes  # What it became.
+    ids: dict[str, int]  # Of what it became. A method refers to its class, and would keep that alive.
 
 
 class _Copy:
@@ -90,14 +89,14 @@ def fill_class(cls: type, contents: Any) -> None:
         _loading.classes.append(cls)
     own = vars(cls)
     kept = {name: own[name] for name in copy.kept if name in own}
-    data, names, values = copy.fixed
-    if data != fixed or not all(map(operator.is_, map(own.get, values), values.values())):
+    data, names, ids = copy.fixed
+    if data != fixed or [*map(id, map(own.get, ids))] != [*ids.values()]:
         fill, state, live_names = pickle.loads(fixed) if type(fixed) is bytes else fixed
         for name in (names - {*state[0], *live_names}) & own.keys():
             delattr(cls, name)
         fill(cls, state)
-        values = {name: own[name] for name in state[0] if name in own and name not in kept}
-        copy.fixed = _Fixed(fixed if type(fixed) is bytes else b"", {*state[0], *live_names}, values)
+        ids = {name: id(own[name]) for name in state[0] if name in own and name not in kept}
+        copy.fixed = _Fixed(fixed if type(fixed) is bytes else b"", {*state[0], *live_names}, ids)
     for name, value in (live | kept).items():
         setattr(cls, name, value)
 

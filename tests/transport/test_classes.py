@@ -439,3 +439,29 @@ def test_a_class_of_a_lazily_loaded_module_goes_by_name(tmp_path):
             assert (first, type(back)) == (1, np.recarray)
         """,
     )
+
+
+def test_a_worker_frees_a_class_that_nothing_uses(tmp_path):
+    check_script(
+        tmp_path,
+        """
+        class Model:
+            def __init__(self):
+                super().__init__()
+
+        def count():
+            import gc
+            gc.collect()
+            return sum(type(value) is type and value.__name__ in ("Model", "Local") for value in gc.get_objects())
+
+        async def main():
+            for _ in range(3):
+                class Local(Model):
+                    def __init__(self):
+                        super().__init__()
+
+                await pool.schedule(Local)
+            await pool.schedule(count)  # A base goes with the collection after its subclasses'.
+            assert await pool.schedule(count) == 0
+        """,
+    )
