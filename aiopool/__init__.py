@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ._errors import JobError, JobTimeout, Overloaded, PoolClosed, PoolError, SerializationError, WorkerDied
+from ._imports import late as _late
 from ._worker.context import cancelled, current_worker_id
 
 if TYPE_CHECKING:
@@ -76,11 +77,15 @@ if not TYPE_CHECKING:
     # use, from the first of these modules that has them. Those that need numpy come last.
     _HOMES = ("default", "pool", "stats", "config", "shared", "arrayspec")
 
+    def _load(module):
+        with _late:
+            return importlib.import_module(f"{__name__}.{module}")
+
     def __getattr__(name):
         if name in ("bench", "fastapi", "prometheus", "ray"):
-            return importlib.import_module(f"{__name__}.{name}")
+            return _load(name)
         for home in _HOMES if name in __all__ else ():
-            if name in (names := vars(importlib.import_module(f"{__name__}._api.{home}"))):
+            if name in (names := vars(_load(f"_api.{home}"))):
                 return globals().setdefault(name, names[name])
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

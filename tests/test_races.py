@@ -158,3 +158,30 @@ async def test_a_worker_that_is_just_coming_up_counts_as_free(gate, monkeypatch)
         gate.open()
         await pool.aclose()
     assert await asyncio.gather(first, second) == [1, 2]
+
+
+def test_a_fork_waits_for_an_import_of_ours_on_another_thread(tmp_path):
+    source = """
+        import os, signal, threading, time, warnings
+        import aiopool
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        importing, forking = threading.Event(), threading.Event()
+
+        def pause_in_mid_import(frame, event, argument):
+            if frame.f_globals["__name__"] == "aiopool._transport.arrays" and not importing.is_set():
+                importing.set()
+                forking.wait()
+                time.sleep(0.2)  # Time in which to fork too early.
+
+        aiopool.Pool
+        threading.setprofile(pause_in_mid_import)
+        os.register_at_fork(before=forking.set)
+        threading.Thread(target=lambda: aiopool.zeros).start()
+        importing.wait()
+        if not os.fork():
+            signal.alarm(5)
+            os._exit(len(aiopool.zeros(7)))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert run_script(tmp_path, source) == "7\n"

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
 from .._backends.engine import Engine
 from .._backends.jobs import Resident, Spec
 from .._errors import PoolError
+from .._imports import late
 from .._transport.parcel import Mode
 from .._worker.bodies import Bound
 from . import checks
@@ -78,7 +79,8 @@ class _Registration:
 def _declare(side: str, specs: Any, function: str) -> Declared | None:
     if specs is None:
         return None
-    from .arrayspec import Declared  # It imports numpy.
+    with late:
+        from .arrayspec import Declared  # It imports numpy.
 
     return Declared(side, specs, function)
 

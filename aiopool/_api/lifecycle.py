@@ -13,6 +13,7 @@ from typing import Any, Self, Unpack
 
 from .. import _os
 from .._backends.config import Backend
+from .._imports import late
 from . import checks
 from .config import PoolOptions, local_sizes, make_config
 from .runtime import Runtime
@@ -258,7 +259,8 @@ class Lifecycle:
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
         """Record the jobs that end inside a ``with`` block, and write them to ``path`` in Chrome's trace format."""
-        from .trace import trace
+        with late:
+            from .trace import trace
 
         return trace(lambda: self._runtime, path)
 

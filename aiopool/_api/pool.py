@@ -23,6 +23,7 @@ from typing import (
 
 from .._backends.config import Backend
 from .._backends.jobs import name_of
+from .._imports import late
 from . import checks, handles, options, ranges
 from .facade import PoolExecutor
 from .gang import Call
@@ -213,7 +214,8 @@ class Pool(Lifecycle):
             ValueError: the inputs' lengths differ, or a result has the wrong shape.
             TypeError: a result cannot be cast safely to the output's dtype.
         """
-        from .blocks import map_blocks
+        with late:
+            from .blocks import map_blocks
 
         return await map_blocks(Call(self._runtime, fn, (), options), fn, arrays, out, axis, halo, block_size)
 

@@ -7,6 +7,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from .._imports import late
+
 _INTERVAL = 0.05  # Seconds between reports.
 
 
@@ -23,7 +25,8 @@ class Progress:
         self._bar: Any = None
         self._callback = option
         if option is True:
-            from tqdm.auto import tqdm
+            with late:
+                from tqdm.auto import tqdm
 
             self._bar = tqdm(total=total)
             self._callback = self._draw

@@ -21,6 +21,7 @@ from .._backends.seats import Span, State
 from .._backends.supervisor import Supervisor
 from .._backends.threads import ThreadEngine
 from .._errors import Overloaded, PoolClosed
+from .._imports import late
 from .._scheduler.queues import span_mask
 from .._transport import heap
 from .._transport.exceptions import Raised
@@ -31,6 +32,7 @@ from .inline import run_inline
 
 _log = logging.getLogger("aiopool")
 _started: set[Runtime] = set()
+late.guard_forks()  # Ahead of logging, whose lock an import may need.
 
 
 class Runtime:
@@ -79,12 +81,14 @@ class Runtime:
         if backend == "thread":
             return ThreadEngine(self, size)
         if backend == "executor":
-            from .._backends.executors import ExecutorEngine
+            with late:
+                from .._backends.executors import ExecutorEngine
 
             return ExecutorEngine(self, size)
         if not _os.POSIX:
             raise ValueError('backend="process" needs a POSIX system such as Linux or macOS. Threads work here')
-        from .._backends.processes import ProcessEngine
+        with late:
+            from .._backends.processes import ProcessEngine
 
         return ProcessEngine(self, size)
 

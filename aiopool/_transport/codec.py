@@ -14,6 +14,7 @@ from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType, Simpl
 from typing import Any
 
 from .._errors import PoolError, SerializationError, caused, describe
+from .._imports import late
 from . import enums, exceptions, functions, heap, hints, identities, modules, segments, singletons, twins
 from .parcel import SLOT_THRESHOLD, Mode, Parcel, Wire
 from .segments import Lease
@@ -128,15 +129,18 @@ def _borrow(reducer: Callable[[Any], Any], obj: object, parcel: Parcel) -> Any:
 def _choose_reducer(cls: type) -> _Reducer | None:
     reducer = next((reducer for family, reducer in _FAMILIES if issubclass(cls, family)), None)
     if "numpy" in sys.modules and issubclass(cls, getattr(sys.modules["numpy"], "ndarray", ())):
-        from .arrays import reduce_array
+        with late:
+            from .arrays import reduce_array
 
         reducer = reduce_array
     elif "numpy" in sys.modules and issubclass(cls, getattr(sys.modules["numpy"], "void", ())):
-        from .arrays import reduce_row
+        with late:
+            from .arrays import reduce_row
 
         reducer = reduce_row
     if reducer is None and cls is not BuiltinFunctionType and modules.is_standard(cls.__module__):
-        import cloudpickle  # It knows some of Python's own types. See `protocol.INHERITED` for why it loads late.
+        with late:
+            import cloudpickle  # It knows some of Python's own types. For why it is late, see `protocol.INHERITED`.
 
         # A metaclass can make a class unhashable.
         if type(cls).__hash__ is not None and cls in cloudpickle.Pickler.dispatch_table:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextvars import Context, ContextVar
 from typing import Any
 
+from .._imports import late
 from . import copies, modules
 from .parcel import Parcel
 
@@ -80,7 +81,8 @@ def _fill_after(cls: type, contents: Any) -> None:
 
 @functools.cache
 def _blueprints() -> Any:
-    from . import blueprints  # It brings cloudpickle.
+    with late:
+        from . import blueprints  # It brings cloudpickle.
 
     return blueprints
 

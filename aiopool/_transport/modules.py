@@ -11,6 +11,8 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
+from .._imports import late
+
 _verdicts: dict[str, tuple[ModuleType, bool]] = {}
 
 # A worker process replaces this, to keep imports off the clock of a job's timeout.
@@ -27,7 +29,8 @@ def importable(name: Any) -> bool:
         verdict = name not in ("__main__", "__mp_main__") and _findable(name, module)
         _verdicts[name] = module, verdict
         if not verdict and name != "__main__" and getattr(module, "__name__", None) == name:
-            import cloudpickle
+            with late:
+                import cloudpickle
 
             cloudpickle.register_pickle_by_value(module)  # For its classes.
     return verdict
@@ -37,7 +40,7 @@ def _load_alias(name: str) -> bool:
     """Import a submodule that a library names as a value's home but loads lazily, such as ``numpy.rec``."""
     package = name.rpartition(".")[0]
     if package in sys.modules and is_library(package):
-        with contextlib.suppress(ImportError):
+        with late, contextlib.suppress(ImportError):
             importlib.import_module(name)
     return sys.modules.get(name) is not None
 

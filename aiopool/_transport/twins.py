@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from .._imports import late
 from . import functions, modules
 
 _LOOKED_AT = 64  # How many items of a container are checked on every call.
@@ -71,7 +72,8 @@ def _holds_shared(value: Any, depth: int) -> bool:
 
 
 def _is_shared(array: Any) -> bool:
-    from .arrays import shared_lease
+    with late:
+        from .arrays import shared_lease
 
     return shared_lease(array) is not None
 

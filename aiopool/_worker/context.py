@@ -6,6 +6,8 @@ import threading
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
+from .._imports import late
+
 if TYPE_CHECKING:
     import asyncio
 
@@ -35,9 +37,10 @@ class Worker:
     def finish(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """Run a job's coroutine to its end on this worker's own loop."""
         if self._runner is None:
-            import asyncio
+            with late:
+                import asyncio
 
-            from .job_loop import JobLoop
+                from .job_loop import JobLoop
 
             # With a factory, the runner leaves the thread's current loop alone, for jobs that call asyncio.run.
             self._runner = asyncio.Runner(loop_factory=JobLoop)
