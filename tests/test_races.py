@@ -160,10 +160,11 @@ async def test_a_worker_that_is_just_coming_up_counts_as_free(gate, monkeypatch)
     assert await asyncio.gather(first, second) == [1, 2]
 
 
-def test_a_fork_waits_for_an_import_of_ours_on_another_thread(tmp_path):
-    source = """
+@pytest.mark.parametrize("importer", ["aiopool.zeros", "jobs.submit(numpy.ones, 3).result()"])
+def test_a_fork_waits_for_an_import_of_ours_on_another_thread(tmp_path, importer):
+    source = f"""
         import os, signal, threading, time, warnings
-        import aiopool
+        import aiopool, numpy
 
         warnings.simplefilter("ignore", DeprecationWarning)
         importing, forking = threading.Event(), threading.Event()
@@ -174,14 +175,14 @@ def test_a_fork_waits_for_an_import_of_ours_on_another_thread(tmp_path):
                 forking.wait()
                 time.sleep(0.2)  # Time in which to fork too early.
 
-        aiopool.Pool
         threading.setprofile(pause_in_mid_import)
+        jobs = aiopool.Pool(0, 1, "process").as_executor()
         os.register_at_fork(before=forking.set)
-        threading.Thread(target=lambda: aiopool.zeros).start()
+        threading.Thread(target=lambda: {importer}).start()
         importing.wait()
-        if not os.fork():
-            signal.alarm(5)
+        if not (child := os.fork()):
+            signal.alarm(20)
             os._exit(len(aiopool.zeros(7)))
-        print(os.waitstatus_to_exitcode(os.wait()[1]))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     """
     assert run_script(tmp_path, source) == "7\n"

@@ -20,6 +20,7 @@ from .parcel import SLOT_THRESHOLD, Mode, Parcel, Wire
 from .segments import Lease
 
 PIPE_LIMIT = 32 << 10  # Bytes. A longer pickle goes through shared memory.
+_NAMELESS = 40  # Bytes. A shorter pickle has no room for the name of one of our modules.
 NUMBERS = frozenset({NoneType, bool, int, float})
 _Reducer = Callable[[Any, Parcel], Any]
 
@@ -231,6 +232,13 @@ def pickle_length(wire: Wire) -> int:
 
 
 def unpack(wire: Wire) -> Any:
+    if isinstance(wire, bytes) and len(wire) < _NAMELESS:
+        return pickle.loads(wire)
+    with late:  # Pickle imports what it names.
+        return _unpack(wire)
+
+
+def _unpack(wire: Wire) -> Any:
     if isinstance(wire, bytes):
         return pickle.loads(wire)
     leases = hold(wire)
