@@ -217,13 +217,16 @@ class ProcessEngine(BatchEngine):
         """Its workers finish the jobs in hand. Then they are replaced, as nobody could say how they ended."""
         self.supervisor.unwatch(nursery.fd)
         self._nursery = None
+        with self.deciding:  # First, so that no job goes to one of them once the template's pid has gone.
+            nursery.dead = True
+            for child in list(nursery.children.values()):
+                if child.ready and child.pid and not (child.batch or child.leaving or child.hung_up):
+                    self._retire(child, replace=True)
         exitcode = nursery.end(_EXIT_PATIENCE)
         with self.deciding:
             for child in list(nursery.children.values()):
                 if child.hung_up or not child.pid:
                     self._bury(child, None if child.pid else exitcode)
-                elif child.ready and not child.batch and not child.leaving:
-                    self._retire(child, replace=True)
 
     def _bury(self, child: Child, exitcode: int | None, error: PoolError | None = None) -> None:
         """Settle what a dead child leaves: the job that it ran fails, and all others are queued again."""

@@ -123,6 +123,7 @@ async def test_template_killed(processes, bystander):
     async with bystander(processes):
         for _ in range(2):
             template = await processes.schedule(os.getppid)
+            assert psutil.Process(template).ppid() == os.getpid()
             os.kill(template, signal.SIGKILL)
             await until(lambda: not psutil.pid_exists(template))  # noqa: B023
         with pytest.raises(WorkerDied, match="status 3"):
