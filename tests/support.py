@@ -99,5 +99,7 @@ def run_script(folder, source, *flags):
     script.write_text(textwrap.dedent(source))
     command = [sys.executable, "-W", "error", *flags, script]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=60, check=False)
-    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    # Whether a thread job holds the GIL for long enough to earn that advice depends on how fast the machine is.
+    complaints = [line for line in done.stderr.splitlines() if "holds the GIL on a worker thread" not in line]
+    assert (done.returncode, complaints) == (0, []), done.stderr
     return done.stdout
