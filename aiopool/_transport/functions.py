@@ -19,7 +19,7 @@ _CACHE_SIZE = 4096
 _SCOPE_KEYS = ("__name__", "__package__", "__file__")
 _SEES_ALL_GLOBALS = frozenset({"globals", "eval", "exec"})
 _LOADS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
-_LEAVES = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes)))  # They refer to no function.
+LEAVES = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes)))  # They refer to nothing else.
 _DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _INLINE = "="  # Starts an address that holds the whole function.
 
@@ -185,7 +185,7 @@ def reduce_function(fn: FunctionType, parcel: Parcel) -> Any:
         packages = [value.__name__ for value in carried if type(value) is ModuleType]
         submodules = [name for package in packages for name in _submodules(package, form.code.attributes)]
     state = values, contents, submodules, extras
-    if extras is None and kinds <= _LEAVES:
+    if extras is None and kinds <= LEAVES:
         return _make, (form.data, scope, cells, state)
     return _make, (form.data, scope, cells), state, None, None, _fill  # In two steps, as it may refer to itself.
 

@@ -13,12 +13,11 @@ from contextvars import Context, ContextVar
 from typing import Any
 
 from .._imports import late
-from . import copies, modules
+from . import copies, functions, modules
 from .parcel import Parcel
 
 _Token = tuple[bytes, int]  # The process that first sent the object, and a serial number.
 
-_ATOMS = frozenset(map(id, (type(None), bool, int, float, str, bytes)))
 _me = os.urandom(8)
 _serial = itertools.count()
 _tokens: weakref.WeakKeyDictionary[type, _Token] = weakref.WeakKeyDictionary()
@@ -44,7 +43,7 @@ def reduce_class(cls: type, parcel: Parcel) -> Any:
     if not parcel.reply and (plan := blueprints.blueprint(cls, _refer)) is not None:
         live = {name: vars(cls)[name] for name in plan.live}
         contents: Any = plan.fixed, plan.needs, live, False
-        if not _ATOMS.issuperset(map(id, map(type, live.values()))):
+        if not functions.LEAVES.issuperset(map(id, map(type, live.values()))):
             early = _Step(copies.fill_class, cls, (plan.fixed, plan.needs, copies.essentials(cls, live), False))
             contents = plan.fixed, early, live, False
         return (

@@ -145,6 +145,13 @@ async def test_a_large_argument_is_loaded_once_a_worker(pool, make_gate):
     assert set(Counter(bound.pids).values()) == set(Counter(argument.pids).values()) == {1}
 
 
+async def give_each_worker_a_job(pool, gate):
+    jobs = asyncio.gather(pool.submit(gate.hold), pool.submit(gate.hold))
+    await gate.entered(2)
+    gate.open()
+    await jobs
+
+
 class MarksWhenFreed:
     def __init__(self, gate):
         self.gate = gate
@@ -158,10 +165,7 @@ async def test_a_worker_drops_a_released_handle_with_its_next_job(pool, make_gat
     made, freed, both = make_gate(), make_gate(), make_gate()
     handle = await pool.register(bool, setup=lambda: made.mark(MarksWhenFreed(freed)))
     await handle.release()
-    jobs = asyncio.gather(pool.submit(both.hold), pool.submit(both.hold))
-    await both.entered(2)
-    both.open()
-    await jobs
+    await give_each_worker_a_job(pool, both)
     assert sorted(freed.pids) == sorted(made.pids) != []
 
 
@@ -197,8 +201,5 @@ async def test_a_worker_drops_what_a_closed_pool_sent_with_another_pools_job(poo
     async with aiopool.Pool(executor=process_executor, backend="executor") as earlier:
         handle = await earlier.register(bool, setup=lambda: made.mark(MarksWhenFreed(freed)))
         await handle.release()
-    jobs = asyncio.gather(pool.submit(both.hold), pool.submit(both.hold))
-    await both.entered(2)
-    both.open()
-    await jobs
+    await give_each_worker_a_job(pool, both)
     assert sorted(freed.pids) == sorted(made.pids) != []
