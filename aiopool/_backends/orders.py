@@ -7,7 +7,7 @@ import marshal
 from types import MethodType
 from typing import Any
 
-from .._transport import codec, heap, surroundings
+from .._transport import codec, heap, reducers, surroundings
 from .._transport.parcel import Parcel, Wire
 from .._transport.protocol import LENGTH
 from .child import Cargo, Child
@@ -37,7 +37,7 @@ class Shipment:
         resident: Wire | None = None
         keep = False
         if type(fn) is not Resident:
-            target = codec.address_for_job(fn)
+            target = reducers.address_for_job(fn)
         else:
             parcel = fn.pack(self.budget, originals=self.originals)
             target, keep, result_sizes = fn.token, fn.keep, result_sizes or fn.result_sizes

@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import ctypes
-import enum
-import functools
 import pickle
 import sys
-import weakref
-from collections.abc import Callable
-from contextvars import ContextVar
-from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType, SimpleNamespace
+from types import NoneType, SimpleNamespace
 from typing import Any
 
 from .._errors import PoolError, SerializationError, caused, describe
 from .._imports import late
-from . import enums, exceptions, functions, heap, hints, identities, modules, segments, singletons, twins
+from . import exceptions, heap, reducers, segments
 from .parcel import SLOT_THRESHOLD, Mode, Parcel, Wire
 from .segments import Lease
 
 PIPE_LIMIT = 32 << 10  # Bytes. A longer pickle goes through shared memory.
 _NAMELESS = 40  # Bytes. A shorter pickle has no room for the name of one of our modules.
 NUMBERS = frozenset({NoneType, bool, int, float})
-_Reducer = Callable[[Any, Parcel], Any]
 
 
 class _Pickler(pickle.Pickler):
@@ -39,7 +33,7 @@ class _Pickler(pickle.Pickler):
         try:
             reducer = _reducers[id(type(obj))]
         except KeyError:
-            reducer = _choose_reducer(type(obj))
+            reducer = reducers.choose(type(obj))
         return NotImplemented if reducer is None else reducer(obj, self.parcel)
 
     def _in_band(self, buffer: pickle.PickleBuffer) -> bool:
@@ -55,20 +49,7 @@ class _Pickler(pickle.Pickler):
 
 
 _idle: list[_Pickler] = []
-_reducers: dict[int, _Reducer | None] = {}  # By a class's id, so as not to keep it alive.
-
-
-def _reduce_function(fn: FunctionType, parcel: Parcel) -> Any:
-    if heap.local.shared and not parcel.reply:
-        twins.check(fn)
-    return functions.reduce_function(fn, parcel)
-
-
-def _reduce_class(cls: type, parcel: Parcel) -> Any:
-    reduced = identities.reduce_class(cls, parcel)
-    if heap.local.shared and reduced is NotImplemented and not parcel.reply:
-        twins.check(cls)
-    return reduced
+_reducers = reducers.chosen
 
 
 def _reduce_raised(raised: exceptions.Raised, parcel: Parcel) -> Any:
@@ -81,76 +62,7 @@ def _reduce_raised(raised: exceptions.Raised, parcel: Parcel) -> Any:
     return exceptions.reduce_raised(raised, dumps)
 
 
-def _reduce_lease(lease: Lease, parcel: Parcel) -> Any:
-    return segments.held, (parcel.refer(lease),)
-
-
-_FAMILIES: list[tuple[type, _Reducer]] = [
-    (FunctionType, _reduce_function),
-    (type, _reduce_class),
-    (BaseException, exceptions.reduce_exception),
-    (exceptions.Raised, _reduce_raised),
-    (ModuleType, modules.reduce_module),
-    (ContextVar, identities.reduce_variable),
-    (Lease, _reduce_lease),
-    (enum.Enum, enums.reduce_member),
-    *((kind, hints.reduce_hint) for kind in (*hints.KINDS, *hints.PARTS)),
-    (functools.cached_property, functions.reduce_cached_property),
-    (type(functools.cache(len)), functions.reduce_cached),
-]
-
-
-def teach(cls: type, reducer: _Reducer) -> None:
-    """Give one of our own classes a reducer that sees the parcel."""
-    _FAMILIES.append((cls, reducer))
-
-
-def address_for_job(fn: Any) -> str | None:
-    """Return the name under which a job's function can go without being pickled, if there is one."""
-    if type(fn) is FunctionType:
-        address = functions.address_for_job(fn)
-        if address is not None and heap.local.shared:
-            twins.check(fn)
-        return address
-    if type(fn) is BuiltinFunctionType and type(fn.__self__) is ModuleType:
-        return _builtin_address(fn)
-    return None
-
-
-@functools.lru_cache(1024)
-def _builtin_address(fn: BuiltinFunctionType) -> str | None:
-    found = modules.importable(fn.__module__) and getattr(sys.modules[fn.__module__], fn.__name__, None) is fn
-    return f"{fn.__module__}:{fn.__name__}" if found else None
-
-
-def _borrow(reducer: Callable[[Any], Any], obj: object, parcel: Parcel) -> Any:
-    return reducer(obj)
-
-
-def _choose_reducer(cls: type) -> _Reducer | None:
-    reducer = next((reducer for family, reducer in _FAMILIES if issubclass(cls, family)), None)
-    if "numpy" in sys.modules and issubclass(cls, getattr(sys.modules["numpy"], "ndarray", ())):
-        with late:
-            from .arrays import reduce_array
-
-        reducer = reduce_array
-    elif "numpy" in sys.modules and issubclass(cls, getattr(sys.modules["numpy"], "void", ())):
-        with late:
-            from .arrays import reduce_row
-
-        reducer = reduce_row
-    if reducer is None and cls is not BuiltinFunctionType and modules.is_standard(cls.__module__):
-        with late:
-            import cloudpickle  # It knows some of Python's own types. For why it is late, see `protocol.INHERITED`.
-
-        # A metaclass can make a class unhashable.
-        if type(cls).__hash__ is not None and cls in cloudpickle.Pickler.dispatch_table:
-            reducer = functools.partial(_borrow, cloudpickle.Pickler.dispatch_table[cls])
-    if reducer is None and str(cls.__module__) in singletons.NAMES:
-        reducer = singletons.reduce_singleton
-    _reducers[id(cls)] = reducer
-    weakref.finalize(cls, _reducers.pop, id(cls), None).atexit = False
-    return reducer
+reducers.teach(exceptions.Raised, _reduce_raised)
 
 
 def write(lease: Lease, offset: int, data: Any) -> int:

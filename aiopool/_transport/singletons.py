@@ -16,6 +16,11 @@ NAMES = {
 }
 
 
+def reducer_for(cls: type) -> Any:
+    """Return the reducer for a class that has such an instance, or ``None``."""
+    return reduce_singleton if str(cls.__module__) in NAMES else None
+
+
 def reduce_singleton(value: object, parcel: object = None) -> Any:
     module = str(type(value).__module__)
     for name in NAMES.get(module, ()):

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from .. import _os
 from .._scheduler import ranges
-from .._transport import codec, functions, heap, segments
+from .._transport import functions, heap, reducers, segments
 from .._transport.parcel import Parcel
 from .._transport.segments import Lease
 from . import context
@@ -123,8 +123,8 @@ def _join(fn: Any, args: tuple[Any, ...], plan: Plan, key: int) -> Sweep:
 
 def _reduce(sweep: Any, parcel: Parcel) -> Any:
     # Each function or class in a pickle costs as much as a whole block, so this names only one.
-    fn = codec.address_for_job(sweep._fn) or sweep._fn
+    fn = reducers.address_for_job(sweep._fn) or sweep._fn
     return _join, (fn, sweep._args, sweep._plan, parcel.refer(sweep._table.lease))
 
 
-codec.teach(Sweep, _reduce)
+reducers.teach(Sweep, _reduce)
