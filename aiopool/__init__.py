@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from ._errors import JobError, JobTimeout, Overloaded, PoolClosed, PoolError, SerializationError, WorkerDied
 from ._imports import late as _late
 from ._worker.context import cancelled, current_worker_id
+from ._worker.random_numbers import rng
 
 if TYPE_CHECKING:
     from ._api.arrayspec import ArraySpec
@@ -64,6 +65,7 @@ __all__ = [
     "parallel_for_with_worker_id",
     "parallel_reduce",
     "register",
+    "rng",
     "run",
     "schedule",
     "share",

@@ -68,6 +68,13 @@ def without_frames_of(scope: dict[str, object], error: BaseException) -> BaseExc
     return BaseException.with_traceback(error, step)
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """Like the method, but it gets past a frozen class, and never replaces the error with one of its own."""
+    notes = vars(error).setdefault("__notes__", [])
+    if isinstance(notes, list):
+        notes.append(note)
+
+
 def caused(error: PoolError, cause: BaseException) -> PoolError:
     """Return ``error`` as ``raise error from cause`` would leave it."""
     error.__cause__ = cause

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import math
@@ -15,16 +16,16 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from functools import cache, partial
 from io import FileIO
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 LINUX = sys.platform == "linux"
 POSIX = os.name == "posix"
 SHARED_MEMORY = "memfd arenas" if LINUX else "unlinked temporary files" if POSIX else "none (threads only)"
 
 # From <linux/prctl.h> and <linux/memfd.h>.
-_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_PR_SET_PDEATHSIG, _PR_GET_DUMPABLE, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 3, 15, 36
 _MFD_CLOEXEC = 1
 _MAP_FIXED = 0x10  # The same on Linux, macOS and the BSDs.
 _MADV_POPULATE_WRITE = 23
@@ -39,6 +40,8 @@ if POSIX:
     _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
     _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
     _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    _libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
+    _libc.memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 def _checked(result: int) -> int:
@@ -190,14 +193,69 @@ def unmap(address: int, size: int) -> None:
     _checked(_libc.munmap(address, size))
 
 
-def mapped_file(address: int) -> tuple[str, int] | None:
-    """Return the device and inode of the file that is mapped at an address, and the offset there. Only Linux tells."""
+def map_blank(address: int, size: int) -> None:
+    """Put private pages of zeros in the place of a mapping."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_FIXED
+    _checked(_libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0))
+    if LINUX:  # With a huge page, one touch would show on the pages beside it too.
+        _libc.madvise(address, size, mmap.MADV_NOHUGEPAGE)
+
+
+def first_touched_page(address: int, size: int) -> int | None:
+    """Return the number of the first page from `map_blank` that has been read or written."""
+    pages = -(-size // mmap.PAGESIZE)
+    states = ctypes.create_string_buffer(pages)
+    _libc.mincore(address, size, states)
+    return None if states.raw == bytes(pages) else pages - len(states.raw.lstrip(b"\0"))
+
+
+def same_bytes(address: int, other: int, size: int) -> bool:
+    return not _libc.memcmp(address, other, size)
+
+
+class Mapping(NamedTuple):
+    """What the kernel says of an address at which a file is mapped."""
+
+    device: str
+    inode: int
+    offset: int
+    writable: bool
+    shared: bool
+    path: str
+
+    def reachable_path(self) -> str | None:
+        """Return a path under which our workers can open the file, even if it has no name."""
+        if not self.path.endswith(" (deleted)"):
+            return self.path
+        folder = f"/proc/{os.getpid()}/fd"
+        for fd in os.listdir(folder) if _libc.prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) == 1 else ():
+            with contextlib.suppress(OSError):
+                if os.stat(path := f"{folder}/{fd}").st_ino == self.inode and os.readlink(path) == self.path:
+                    return path
+        return None
+
+
+def is_our_descriptor(path: str) -> bool:
+    return path.startswith(f"/proc/{os.getpid()}/fd/")
+
+
+def mapping_at(address: int) -> Mapping | None:
+    """Only Linux tells."""
     for line in _read("/proc/self/maps").splitlines():
-        span, _, offset, device, inode = line.split()[:5]
-        start, end = (int(edge, 16) for edge in span.split("-"))
-        if start <= address < end:
-            return f"{device} {inode}", int(offset, 16) + address - start
+        if address < int(line[line.index("-") + 1 : line.index(" ")], 16):
+            span, access, offset, device, inode, *path = line.split(maxsplit=5)
+            start = int(span.partition("-")[0], 16)
+            if address >= start and int(inode):
+                position = int(offset, 16) + address - start
+                return Mapping(device, int(inode), position, "w" in access, "s" in access, "".join(path))
+            break
     return None
+
+
+def mapped_file(address: int) -> tuple[str, int] | None:
+    """Return the device and inode of the file that is mapped at an address, and the offset there."""
+    mapping = mapping_at(address)
+    return mapping and (f"{mapping.device} {mapping.inode}", mapping.offset)
 
 
 def discard_pages(address: int, size: int) -> bool:
@@ -335,6 +393,23 @@ def cpu_clock() -> int | None:
 
 
 # Process lifetime
+
+
+@cache
+def started_at() -> float:
+    """Return a time, as files have it, before which this program had not started. Only Linux tells."""
+    if not (fields := _read("/proc/self/stat").rpartition(")")[2].split()):
+        return 0.0
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
+    return time.time() - age - 1
+
+
+def same_descriptor(pid: int, fd: int) -> bool:
+    """Return whether a descriptor is the same file here as in another process, or there is no telling."""
+    try:
+        return os.path.samestat(os.stat(f"/proc/{pid}/fd/{fd}"), os.fstat(fd))
+    except OSError:
+        return True
 
 
 def signal_on_parent_death(signum: int) -> None:

@@ -22,6 +22,7 @@ class PoolOptions(TypedDict, total=False):
 
     Attributes:
         initializer: Called in each worker before its first job. If it fails, the waiting calls get its error.
+        process_initializer: The same for worker processes only, after ``initializer``.
         preload: Modules that are imported once, before worker processes are forked.
         max_pending: How many calls may wait to start; more raise `Overloaded`. 1,000,000 by default.
         kill_grace: Seconds before a cancelled process job is interrupted, and again before it is killed. 0.25.
@@ -39,6 +40,7 @@ class PoolOptions(TypedDict, total=False):
     """
 
     initializer: Callable[[], object] | None
+    process_initializer: Callable[[], object] | None
     preload: Iterable[str]
     max_pending: int
     kill_grace: float
@@ -126,8 +128,9 @@ def make_config(threads: Any, processes: Any, backend: Any, name: Any, options: 
     checks.backend(backend)
     if not isinstance(name, str) or not name.isprintable():
         raise TypeError(f"name must be a printable str, not {name!r}")
-    if (initializer := options.get("initializer")) is not None:
-        checks.function("initializer", initializer)
+    for keyword in "initializer", "process_initializer":
+        if options.get(keyword) is not None:
+            checks.function(keyword, options.get(keyword))
     executor = options.get("executor")
     if executor is not None and not isinstance(executor, Executor):
         raise TypeError(f"executor must be a concurrent.futures.Executor, not {executor!r}")
@@ -143,7 +146,8 @@ def make_config(threads: Any, processes: Any, backend: Any, name: Any, options: 
         processes=checks.optional_integer("processes", processes, 0),
         backend=backend,
         name=name,
-        initializer=initializer,
+        initializer=options.get("initializer"),
+        process_initializer=options.get("process_initializer"),
         preload=_items("preload", options.get("preload"), str),
         max_pending=checks.integer("max_pending", options.get("max_pending", _DEFAULT_MAX_PENDING), 0),
         kill_grace=_DEFAULT_KILL_GRACE if kill_grace is None else kill_grace,

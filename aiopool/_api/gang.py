@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextvars import copy_context
-from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any, Self
 
 from .._backends.jobs import CANCELLED, Group, Part, Resident, Spec, name_of
-from .._transport import functions
 from .._transport.exceptions import Raised
 from .._transport.parcel import Mode
+from .._worker.random_numbers import seeded_block
 from . import checks, options
 from .inline import run_inline
 from .progress import Progress
@@ -26,44 +24,18 @@ WITHDRAWN = asyncio.CancelledError()
 class Call:
     """A many-item call whose arguments have been checked, and which has not begun."""
 
-    def __init__(
-        self, runtime: Runtime, fn: Any, args: tuple[Any, ...], given: Mapping[str, Any], many: bool = True
-    ) -> None:
+    def __init__(self, runtime: Runtime, fn: Any, given: Mapping[str, Any]) -> None:
         checks.function("fn", fn)
-        rest, self.limit, self.progress = options.split(given)
+        rest, self.limit, self.progress, self.seed = options.split(given)
         self.runtime, self.spec, self.name = runtime, runtime.spec(rest), name_of(fn)
         self.engine = self.spec.engine
         self.inline = runtime.nested()
         self.copies = self.engine.copies and not self.inline  # Workers get copies, not the caller's objects.
-        if many and self.copies and "numpy.random" in sys.modules:
-            refuse_generators(self.name, [fn, *args])
+        self.frozen: Resident | None = None  # Its body, if workers get the ordinary arrays in that read-only.
 
-
-def refuse_generators(name: str, values: list[Any]) -> None:
-    """Raise if values that every worker gets a copy of hold a random generator."""
-    generator = sys.modules["numpy.random"].Generator
-    if any(isinstance(value, generator) for value in _copied_with(values, 3)):
-        raise TypeError(
-            f"{name} was given a np.random.Generator. Every worker would get a copy and draw the same numbers. Pass a "
-            "seed, and make one for each block or item: "
-            "np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(start,)))"
-        )
-
-
-def _copied_with(values: Any, depth: int) -> Iterator[Any]:
-    for value in values:
-        yield value
-        inner: Any = ()
-        if isinstance(value, functools.partial):
-            inner = value.func, *value.args, *value.keywords.values()
-        elif isinstance(value, FunctionType) and functions.address_of(value) is None:
-            scope = {} if functions.uses_own_module(value) else value.__globals__
-            inner = [*map(scope.get, functions.examine(value.__code__).reads), *functions.cell_values(value).values()]
-            inner += (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
-        elif isinstance(value, MethodType | BuiltinMethodType):
-            inner = (value.__self__,)
-        if depth and inner:
-            yield from _copied_with(inner, depth - 1)
+    def seeded(self, body: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a body, whose first argument is a block's start, with the call's seed."""
+        return body if self.seed is None else functools.partial(seeded_block, body, self.seed)
 
 
 class Gang(Group):
@@ -127,6 +99,8 @@ class Gang(Group):
         if not self._call.copies:
             return target
         self._resident = Resident(target, self._call.name, mode)
+        if mode is Mode.FROZEN:
+            self._call.frozen = self._resident
         return self._resident
 
     def track(self, total: int | None, count: Callable[[], int]) -> None:

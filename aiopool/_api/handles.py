@@ -180,7 +180,7 @@ async def register(
         checks.function("setup", setup)
         if options.get("kill_grace") is None:
             options["kill_grace"] = math.inf
-    call = Call(runtime, fn, (), {"backend": options["backend"], "priority": _URGENT}, many=False)
+    call = Call(runtime, fn, {"backend": options["backend"], "priority": _URGENT})
     bound = Bound(fn, args, setup)
     resident = Resident(bound, call.name, Mode.COPIED, registered=True)
     registration = _Registration(pool, call, resident, inputs, outputs)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Generator, Iterator, Sized
 from typing import Any, Generic, Self, TypeVar
 
+from .._worker.random_numbers import seeded_item
 from . import checks
 from .gang import Call
 from .stream import Stream
@@ -33,15 +36,18 @@ class Map(Generic[R]):
         if not iterables:
             raise TypeError("map() needs at least one iterable after fn")
         self._pool = pool  # It would close if nothing referred to it.
+        sources = [_iterate(position, iterable) for position, iterable in enumerate(iterables)]
+        if call.seed is not None:
+            fn, sources = functools.partial(seeded_item, fn, call.seed), [itertools.count(), *sources]
         self._call, self._fn, self._with_index = call, fn, with_index
         self._settings: dict[str, Any] = {
-            "star": len(iterables) > 1,
+            "star": len(sources) > 1,
             "ordered": ordered,
             "prefetch": checks.optional_integer("prefetch", prefetch, 1),
             "go_on": return_exceptions,
             "timeout_each": True,
+            "numbered": True,
         }
-        sources = [_iterate(position, iterable) for position, iterable in enumerate(iterables)]
         self._source: Any = sources[0]
         if len(sources) > 1:
             is_async = any(isinstance(source, AsyncIterator) for source in sources)

@@ -42,10 +42,12 @@ class ManyOptions(CallOptions, total=False):
         max_parallelism: The most workers that the call uses at once.
         progress: ``True`` for a tqdm bar, or a ``callback(done, total)`` that runs on the caller's loop up to twenty
             times a second and last with ``done == total``. ``total`` is ``None`` while it is unknown.
+        seed: Makes `rng` depend on this number and on the item's or block's position alone, and so the blocks too.
     """
 
     max_parallelism: int | None
     progress: ProgressOption
+    seed: int | None
 
 
 class Checked(NamedTuple):
@@ -87,11 +89,12 @@ def _affinity(value: object) -> int:
     raise TypeError(f"affinity must be a str, bytes, int or hashable tuple, not {value!r}")
 
 
-def split(options: Mapping[str, Any]) -> tuple[dict[str, Any], int | None, ProgressOption]:
-    """Return a many-item call's ordinary options, its ``max_parallelism`` and its ``progress``."""
+def split(options: Mapping[str, Any]) -> tuple[dict[str, Any], int | None, ProgressOption, int | None]:
+    """Return a many-item call's ordinary options, its ``max_parallelism``, ``progress`` and ``seed``."""
     rest = dict(options)
     limit = checks.optional_integer("max_parallelism", rest.pop("max_parallelism", None), 1)
     progress = rest.pop("progress", None)
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise TypeError(f"progress must be True or a callback(done, total), not {progress!r}")
-    return rest, limit, progress
+    seed = checks.optional_integer("seed", rest.pop("seed", None), 0)
+    return rest, limit, progress, seed

@@ -6,7 +6,6 @@ import asyncio
 import concurrent.futures
 import functools
 import inspect
-import sys
 from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import (
     TYPE_CHECKING,
@@ -22,7 +21,6 @@ from typing import (
 )
 
 from .._backends.config import Backend
-from .._backends.jobs import name_of
 from .._imports import late
 from . import checks, handles, options, ranges
 from .facade import PoolExecutor
@@ -43,14 +41,6 @@ R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 Async = Coroutine[Any, Any, R]
 Items = Iterable[Any] | AsyncIterable[Any]
-
-_REQUEST_PARTS = frozenset(
-    {
-        ("starlette.requests", "HTTPConnection"),
-        ("starlette.responses", "Response"),
-        ("starlette.background", "BackgroundTask"),
-    }
-)
 
 
 class _Offloader(Protocol):
@@ -137,7 +127,7 @@ class Pool(Lifecycle):
             block_size: Makes block *i* exactly ``[i * block_size, min((i + 1) * block_size, total))``. 0 is one block.
             **options: See `ManyOptions`.
         """
-        call = Call(self._runtime, fn, args, options)
+        call = Call(self._runtime, fn, options)
         await ranges.parallel_for(call, total, fn, args, cost_per_unit, block_size, with_id=False)
 
     async def parallel_for_with_worker_id(
@@ -154,7 +144,7 @@ class Pool(Lifecycle):
 
         ``0 <= worker_id < num_workers()``, and two blocks never run at once under one id.
         """
-        call = Call(self._runtime, fn, args, options)
+        call = Call(self._runtime, fn, options)
         await ranges.parallel_for(call, total, fn, args, cost_per_unit, block_size, with_id=True)
 
     def num_shards(self, total: SupportsIndex, block_size: SupportsIndex) -> int:
@@ -181,7 +171,7 @@ class Pool(Lifecycle):
         Raises:
             ValueError: the range is empty and there is no ``initial``.
         """
-        call = Call(self._runtime, fn, args, options)
+        call = Call(self._runtime, fn, options)
         result: R = await ranges.parallel_reduce(call, total, fn, combine, args, initial, block_size)
         return result
 
@@ -217,7 +207,7 @@ class Pool(Lifecycle):
         with late:
             from .blocks import map_blocks
 
-        return await map_blocks(Call(self._runtime, fn, (), options), fn, arrays, out, axis, halo, block_size)
+        return await map_blocks(Call(self._runtime, fn, options), fn, arrays, out, axis, halo, block_size)
 
     @overload
     def map(
@@ -280,7 +270,7 @@ class Pool(Lifecycle):
             with_index: Give ``(index, result)`` pairs.
             **options: See `ManyOptions`. Here ``timeout`` is for each item.
         """
-        call = Call(self._runtime, fn, (), options)
+        call = Call(self._runtime, fn, options)
         return Map(self, call, fn, iterables, ordered, prefetch, return_exceptions, with_index)
 
     async def register(
@@ -331,20 +321,8 @@ def _offload(pool: Pool, given: dict[str, Any]) -> Callable[[Any], Any]:
 
         @functools.wraps(fn)
         async def offloaded(*args: Any, **kwargs: Any) -> Any:
-            if kwargs and "starlette" in sys.modules and pool._runtime.spec(given).engine.copies:
-                _refuse_request_parts(fn, kwargs)
             return await pool.schedule(functools.partial(fn, **kwargs) if kwargs else fn, *args, **given)
 
         return offloaded
 
     return decorate
-
-
-def _refuse_request_parts(fn: object, kwargs: dict[str, Any]) -> None:
-    """FastAPI gives a handler these to act on, and would never see what was done to a copy."""
-    for name, value in kwargs.items():
-        if not _REQUEST_PARTS.isdisjoint((cls.__module__, cls.__name__) for cls in type(value).__mro__):
-            raise TypeError(
-                f"{name_of(fn)} takes a {type(value).__name__} as {name!r}, but another process would get only a copy. "
-                "Use it in an `async def` handler, and offload the function that it calls"
-            )

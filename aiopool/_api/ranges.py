@@ -6,24 +6,27 @@ import asyncio
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from .._backends.jobs import Part
+from .._imports import late
 from .._scheduler import ranges
-from .._transport.parcel import Mode
+from .._transport.parcel import LOOP_BUDGET, Mode
+from .._transport.read_only import explain_read_only
 from .._worker import bodies
 from .._worker.sweep import SharedTable, Sweep, Table
 from . import checks
 from .gang import WITHDRAWN, Call, Gang
 from .stream import Stream
+from .waiting import off_loop
 
 NOTHING: Any = object()
-_REDUCE_BLOCKS = 128  # Enough to balance a large machine, and few enough that `combine` costs little.
+_FIXED_BLOCKS = 128  # Enough to balance a large machine, and few enough that `combine` costs little.
 _LONG_RANGE = 1 << 19  # From here on the body is probably numpy, for which small blocks are slow on threads.
 _LONG_RANGE_BLOCKS = 32
-_REDUCE_BLOCK_SIZE = 1 << 17  # Larger blocks leave the cache, so a very long range gets more blocks,
-_MOST_REDUCE_BLOCKS = 4096  # up to this many.
+_FIXED_BLOCK_SIZE = 1 << 17  # Larger blocks leave the cache, so a very long range gets more blocks,
+_MOST_FIXED_BLOCKS = 4096  # up to this many.
 _BLOCKS_PER_BORROWED_WORKER = 8
 _BRIEF = 60e-6  # Seconds: about what it costs to wake a worker and hear back from it.
 _ALONE_FOR = 0.001  # Seconds: the resolution of uvloop's timers.
@@ -40,29 +43,46 @@ def count_blocks(total: int, size: int) -> int:
     return -(-total // size)
 
 
+def _fixed_block_size(total: int) -> int:
+    """Return a size that depends on nothing else, for calls whose result must be the same on any pool."""
+    size = min(count_blocks(total, _FIXED_BLOCKS if total < _LONG_RANGE else _LONG_RANGE_BLOCKS), _FIXED_BLOCK_SIZE)
+    return max(size, count_blocks(total, _MOST_FIXED_BLOCKS), 1)
+
+
 async def parallel_for(
     call: Call, total: Any, fn: Callable[..., Any], args: tuple[Any, ...], cost: Any, block_size: Any, with_id: bool
 ) -> None:
     total, size = check_range(total, block_size)
     cost = checks.optional_amount("cost_per_unit", cost)
-    if getattr(getattr(fn, "__code__", None), "co_flags", 0) & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
-        raise TypeError(f"fn must not be a generator: nothing would run the body of {call.name}")
+    if call.seed is not None:
+        size = size or _fixed_block_size(total)
     ids = call.engine.size if with_id else 0
+    if call.engine.claims_ranges or call.inline:
+        running = _run_on_table(call, total, fn, args, cost, size or 0, ids)
+    else:
+        size = size or count_blocks(total, _BLOCKS_PER_BORROWED_WORKER * call.engine.size) or 1
+        running = _run_in_turn(call, total, functools.partial(bodies.discard, fn), args, size, ids, None)
+    await (_lose_no_write(call, running) if call.copies else running)
+
+
+async def _lose_no_write(call: Call, running: Awaitable[None]) -> None:
+    """Run a call whose workers get read-only copies of its ordinary arrays."""
     try:
-        if call.engine.claims_ranges or call.inline:
-            await _run_on_table(call, total, fn, args, cost, size or 0, ids)
-        else:
-            size = size or count_blocks(total, _BLOCKS_PER_BORROWED_WORKER * call.engine.size) or 1
-            await _run_in_turn(call, total, functools.partial(bodies.discard, fn), args, size, ids, None)
-    except (ValueError, TypeError) as error:
-        _explain_read_only(call, error)
+        await running
+        if (parcel := call.frozen and call.frozen.parcel) and parcel.frozen:
+            with late:
+                from .._transport.arrays import check_unwritten
+
+            if parcel.size > LOOP_BUDGET:
+                await off_loop(check_unwritten, parcel.frozen)
+            else:
+                check_unwritten(parcel.frozen)
+    except Exception as error:
+        if (parcel := call.frozen and call.frozen.parcel) and parcel.froze_writable:
+            explain_read_only(error)
         raise
-
-
-def _explain_read_only(call: Call, error: Exception) -> None:
-    if call.copies and len(error.args) == 1 and isinstance(text := error.args[0], str) and "read-only" in text:
-        advice = "To write to one, make it with aiopool.share or aiopool.empty, or return the result with map_blocks."
-        error.args = (f"{text}. Ordinary arrays reach other processes as read-only copies. {advice}",)
+    finally:
+        call.frozen = parcel = None  # A traceback holds this frame, and would keep the copies.
 
 
 class _Runners:
@@ -122,7 +142,7 @@ async def _run_on_table(
         if call.progress:
             gang.track(total, lambda: ranges.units_done(table.cells))
         runners = _Runners(
-            gang, Sweep(fn, args, (total, size, rows, ids), table), table, ranges.first_pace(memory, cost)
+            gang, Sweep(call.seeded(fn), args, (total, size, rows, ids), table), table, ranges.first_pace(memory, cost)
         )
         # Waking a worker costs more than a very brief call takes. One that was so last time gets help only if it lasts.
         learned = await runners.run(rows, brief=rows > 1 and memory is not None and memory.spent < _BRIEF)
@@ -143,7 +163,7 @@ async def _run_in_turn(
     consume: Callable[[list[Any]], None] | None,
 ) -> None:
     """Hand out equal blocks from the loop, and pass their results to ``consume`` in order."""
-    body = functools.partial(bodies.run_block, fn, args, total, size, ids)
+    body = functools.partial(bodies.run_block, call.seeded(fn), args, total, size, ids)
     blocks = iter(range(count_blocks(total, size)))
     async with Stream(call, body, blocks, mode=Mode.FROZEN, ordered=consume is not None) as stream:
         stream.gang.track(total, lambda: min(stream.done * size, total))
@@ -161,11 +181,6 @@ async def parallel_reduce(
         raise TypeError("combine must be a plain function, not an `async def`")
     if not total and initial is NOTHING:
         raise ValueError("parallel_reduce over an empty range (total=0) needs an initial value")
-    if size is None:
-        size = min(
-            count_blocks(total, _REDUCE_BLOCKS if total < _LONG_RANGE else _LONG_RANGE_BLOCKS), _REDUCE_BLOCK_SIZE
-        )
-        size = max(size, count_blocks(total, _MOST_REDUCE_BLOCKS), 1)
     folded = initial
 
     def fold(results: list[Any]) -> None:
@@ -173,9 +188,6 @@ async def parallel_reduce(
         for result in results:
             folded = result if folded is NOTHING else combine(folded, result)
 
-    try:
-        await _run_in_turn(call, total, fn, args, size, 0, fold)
-    except (ValueError, TypeError) as error:
-        _explain_read_only(call, error)
-        raise
+    running = _run_in_turn(call, total, fn, args, size or _fixed_block_size(total), 0, fold)
+    await (_lose_no_write(call, running) if call.copies else running)
     return folded

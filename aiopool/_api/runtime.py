@@ -43,7 +43,7 @@ class Runtime:
         self.sizes = dict(sizes)
         self.supervisor = Supervisor(config.name, self._tick, self._finish)
         self.engines: dict[Backend, Engine] = {}  # Replaced whole under self._lock, so that readers need none.
-        self.specs: dict[tuple[tuple[str, Any], ...], Spec] = {}  # By options.
+        self.specs: dict[tuple[object, ...], Spec] = {}  # By options.
         self.usual: Spec | None = None  # That of a call with no options.
         self.paces: dict[object, Any] = {}  # What `parallel_for` has learned about each body.
         self.tables: dict[object, Any] = {}  # Its tables that are not in use. Whoever pops one owns it.
@@ -93,7 +93,10 @@ class Runtime:
         return ProcessEngine(self, size)
 
     def spec(self, given: Mapping[str, Any]) -> Spec:
-        key = tuple(given.items())
+        # With the types, as 2.0 and True equal integers but are refused.
+        key = *given.items(), *map(type, given.values())
+        if type(pair := given.get("hint")) is tuple:
+            key += tuple(map(type, pair))
         try:
             return self.specs[key]
         except KeyError:

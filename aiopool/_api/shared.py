@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import sys
 from collections.abc import Iterable
 from typing import Any, Literal, SupportsIndex
 
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from .. import _os
-from .._transport import heap
+from .._transport import heap, shared_globals
 from .._transport.arrays import Array, shared_lease
 from .._transport.parcel import LOOP_BUDGET
 from . import checks
@@ -25,9 +26,13 @@ def _new(shape: Any, dtype: Any, order: Any, zeroed: bool = False) -> Array:
     if sample.dtype.hasobject:
         raise TypeError(f"dtype {sample.dtype} holds Python objects, which cannot live in shared memory")
     lengths += sample.shape[1:]
+    nbytes = math.prod(lengths) * sample.itemsize
+    if (memory := heap.for_imports(nbytes)) is not None:
+        return np.ndarray(lengths, sample.dtype, memory, order=order)
     if not heap.sharing:
         return np.zeros(lengths, sample.dtype, order)
-    nbytes = math.prod(lengths) * sample.itemsize
+    if (user := sys._getframe(1).f_back) is not None:
+        shared_globals.note_sharer(user.f_globals.get("__name__"))
     lease, _ = heap.allocate(nbytes, shared=True, zeroed=zeroed)
     return np.ndarray(lengths, sample.dtype, lease, order=order)
 

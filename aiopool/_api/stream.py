@@ -12,11 +12,12 @@ from time import perf_counter
 from typing import Any, Self
 
 from .._backends.jobs import Part, counts_as_cancelled
+from .._errors import add_note
 from .._transport.exceptions import Raised
 from .._transport.parcel import Mode
 from .._worker.items import run_items
 from .._worker.records import LARGEST_CHUNK, Journal, open_records
-from .gang import Call, Gang, refuse_generators
+from .gang import Call, Gang
 from .waiting import wait_out
 
 _CHUNK_BYTES = 2 << 20  # What a chunk may carry there and back.
@@ -28,6 +29,14 @@ _LEAD = 32  # Finished chunks for each worker that may wait behind a slow one.
 def _bulk(value: object) -> int:
     """Return the bytes that a string, buffer or array owns. Other types may take long to say, or raise."""
     return sys.getsizeof(value) if type(value).__module__ in ("builtins", "numpy") else 0
+
+
+def _number_errors(results: list[Any], start: int, suspects: int) -> None:
+    """``suspects`` is how many items, from its own on, an error may be from."""
+    for index, result in enumerate(results, start):
+        if type(result) is Raised:
+            which = f"item {index}" if suspects == 1 else f"one of the items {index} to {index + suspects - 1}"
+            add_note(result.error, f"Raised by {which} of aiopool's map.")
 
 
 class Stream:
@@ -51,6 +60,7 @@ class Stream:
         prefetch: int | None = None,
         go_on: bool = False,  # An item's error is its result.
         timeout_each: bool = False,
+        numbered: bool = False,  # An error gets a note with its item's index.
     ) -> None:
         self.gang = gang = Gang(call, timeout_each=timeout_each)
         gang.holds_pool = not lazy
@@ -65,8 +75,7 @@ class Stream:
         self._journaled = call.copies and not remote and (lazy or go_on)
         self._journals: list[Journal] = []  # Those that no chunk is using.
         self._fitting: float = LARGEST_CHUNK  # Results that a journal is expected to hold.
-        self._star, self._watchful = star, call.copies and "numpy.random" in sys.modules
-        self._first: list[Any] = []  # The first item's arguments, until the second has been seen.
+        self._numbered = numbered
         self._capped = call.limit is not None or call.inline
         self._size = 1
         self._item_time = self._pull_time = 0.0  # Seconds.
@@ -177,21 +186,8 @@ class Stream:
                 if len(items) < count:
                     self._end_input(0, None)
             self._pull_time = (perf_counter() - began) / count
-        if self._watchful and self._pulled < 2:
-            self._compare_first_two(items[: 2 - self._pulled])
         self._pulled += len(items)
         return items
-
-    def _compare_first_two(self, items: list[Any]) -> None:
-        """Notice a generator that comes with every item, as from ``itertools.repeat``. One for each item is fine."""
-        for item in items:
-            arguments = list(item) if self._star else [item]
-            repeated = [value for value, before in zip(arguments, self._first, strict=False) if value is before]
-            self._first = [] if self._first else arguments
-            try:
-                refuse_generators(self._name, repeated)
-            except TypeError as error:
-                self.gang.fail(error)
 
     async def _feed(self, source: AsyncIterator[Any]) -> None:
         loop = asyncio.get_running_loop()
@@ -246,6 +242,8 @@ class Stream:
             results, failed, full, seconds = reply if failure is None else ([Raised(failure)], True, False, 0)
             if failure is not None and journal is not None:
                 results[:0] = open_records(journal.read(), self._name)
+            if failed and self._numbered:
+                _number_errors(results, start, len(items) if failure is not None and journal is None else 1)
             if len(results) < len(items):
                 self._backlog.append((start + len(results), items[len(results) :]))
             if failure is None:

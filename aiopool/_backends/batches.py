@@ -10,15 +10,15 @@ from contextvars import Context
 from time import perf_counter
 
 from .. import _os
-from .._errors import PoolError
+from .._errors import PoolError, SerializationError
 from .._scheduler.queues import members
-from .._transport import codec, protocol
+from .._transport import code_versions, codec, protocol
 from .._transport.parcel import LOOP_BUDGET, TooHeavy, Wire
 from .._transport.protocol import CANCELLED, RUNNING, STARTED, WANTED
 from .child import Child, ProcessSeat
 from .couriers import Couriers
 from .engine import Engine, Host
-from .jobs import Job, Resident, label
+from .jobs import Job, Resident, Spec, label
 from .orders import Shipment, read_reply
 from .ports import Port, port_of, post
 from .relay import relay
@@ -37,11 +37,13 @@ class BatchEngine(Engine):
     kind = "process"
     copies = True
     seats: list[ProcessSeat]
+    _chore_spec: Spec
 
     def __init__(self, host: Host, size: int) -> None:
         self.seats = [ProcessSeat(index) for index in range(size)]
         self._couriers = Couriers(host.config.name, size)
         self._by_fd: dict[int, Child] = {}  # By result pipe.
+        self._modules: set[str] = set()  # Those that any of its workers has imported.
         self._latest: Child | None = None  # Who was last sent a batch.
         self._batched = 0  # Workers that may have tickets left.
         self._batch_size = _BATCH_SIZE  # Smaller while jobs are too large for a full batch.
@@ -49,6 +51,10 @@ class BatchEngine(Engine):
 
     def _release(self, child: Child, now: float) -> None:
         """Find something to do for a child whose batch has ended."""
+        raise NotImplementedError
+
+    def _replace_outdated(self, child: Child) -> None:
+        """Retire a child whose batch has not been sent, and queue that again."""
         raise NotImplementedError
 
     # Who reads which result pipe
@@ -155,6 +161,8 @@ class BatchEngine(Engine):
         first = jobs[0]
         try:
             shipment = Shipment(child, budget, self.config)
+            if not self._has_callers_code(child, first, shipment.code_version):
+                return
             tally = child.seat.tally(first)
             if tally.heavy and budget != math.inf:
                 raise TooHeavy  # It probably is, and finding out would waste the whole budget.
@@ -186,6 +194,23 @@ class BatchEngine(Engine):
         if interruption is not None:
             _pass_on_ctrl_c(interruption)
 
+    def _has_callers_code(self, child: Child, job: Job, version: int) -> bool:
+        """Replace a worker that has imported a module which the caller has since reloaded, and return false."""
+        group = job.spec.group
+        if group is not None and group.name is not None:
+            group.code_version = group.code_version or version
+            if group.code_version != version and (names := code_versions.reloaded(group.code_version, self._modules)):
+                raise SerializationError(
+                    f"{names[0]} was reloaded during the call of {group.name}, which would have run two versions of it."
+                )
+        if version != child.code_version and code_versions.reloaded(child.code_version, child.modules):
+            child.outdated = True
+        if child.outdated and child.ready and job.spec is not self._chore_spec:
+            with self.deciding:
+                self._replace_outdated(child)
+            return False
+        return True
+
     def _send(self, child: Child, shipment: Shipment, first: Job) -> None:
         batch = child.batch
         if (unpacked := len(batch) - len(shipment.orders)) > 0:
@@ -207,6 +232,7 @@ class BatchEngine(Engine):
             if len(batch) > 1:
                 child.tickets_in.write(bytes(len(batch) - 1))
             child.sent_at, child.surroundings = perf_counter(), shipment.surroundings
+            child.code_version = shipment.code_version
             child.jobs.write(message)
             self._latest = child
         except ConnectionError:  # It has died. Its burial will find that none of these began.
@@ -357,6 +383,9 @@ class BatchEngine(Engine):
     def _take_note(self, child: Child, kind: int, body: bytes) -> None:
         if kind == protocol.HOLDINGS:
             child.update_holdings(marshal.loads(body))
+        elif kind == protocol.IMPORTED:
+            child.modules.update(names := marshal.loads(body))
+            self._modules.update(names)
         else:
             self.deciding.afterwards.append((relay, (kind, body, child.batch[0].context if child.batch else None)))
 

@@ -57,6 +57,7 @@ class Child:
         self.hung_up = False  # Its socket has ended.
         self.buried = False
         self.worn_out = False  # It has asked to be replaced.
+        self.outdated = False  # It has imported a module that the caller has since reloaded.
         self.jobs_done = 0
 
         self.batch: deque[Job] = deque()  # Unanswered jobs. All but the first of a batch need a ticket to start.
@@ -68,6 +69,8 @@ class Child:
         self.chores: deque[Job] = deque()  # The pool's own jobs, which go before all others.
 
         self.surroundings: Surroundings | None = None  # What it was last told.
+        self.code_version = nursery.code_version  # That of the modules that it has been told of.
+        self.modules: set[str] = set()  # Those that it has imported.
         self.offered: set[int] = set()  # Residents that it may have.
         self.loaded: set[int] = set()  # Residents that it is known to have.
         self.held: dict[int, Lease] = {}  # Slots of which it has a view.

@@ -18,6 +18,7 @@ class Config(NamedTuple):
     backend: Backend
     name: str
     initializer: Callable[[], object] | None
+    process_initializer: Callable[[], object] | None
     preload: tuple[str, ...]
     max_pending: int
     kill_grace: float

@@ -13,7 +13,7 @@ from time import perf_counter
 from typing import Any
 
 from .. import _os
-from .._transport import codec
+from .._transport import call_settings, codec
 from .._transport.exceptions import unwrap
 from .._transport.parcel import Parcel, Wire
 from .._worker import visiting
@@ -134,7 +134,8 @@ class ExecutorEngine(ThreadEngine):
     def _invoke_remote(self, seat: ThreadSeat, job: Job) -> Any:
         resident = job.fn if type(job.fn) is Resident else None
         try:
-            parcel = codec.pack(job.args if resident else (job.fn, job.args), Parcel(remote=True))
+            call = job.args if resident else (job.fn, job.args)
+            parcel = codec.pack((call_settings.read(job.context), call), Parcel(remote=True))
             body = resident and resident.pack(remote=True).wire
         except BaseException as problem:
             raise codec.failure(f"pickle the call of {label(job)}", problem) from problem

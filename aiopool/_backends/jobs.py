@@ -181,6 +181,7 @@ class Group:
         self.seat: Seat | None = None  # Where that was.
         self.timed_from = math.inf  # Under the engine's lock. The same, unless an executor kept that part waiting.
         self.stop: BaseException | None = None  # Under the engine's lock.
+        self.code_version = 0  # That of the modules when its first part went to a worker process.
         self.weight = 0  # Bytes that the latest part carried there and back.
         self.holds_pool = True  # `aclose` waits for it even while it has no parts.
         self.lane: object = None

@@ -10,7 +10,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from .. import _os
-from .._transport import protocol
+from .._transport import code_versions, protocol
 from .config import Config
 
 if TYPE_CHECKING:
@@ -40,6 +40,8 @@ class Nursery:
     def __init__(self, config: Config) -> None:
         cap = str(config.max_intra_op_parallelism)
         overrides = {f"{library}_NUM_THREADS": cap for library in _THREAD_CAPS} | {"VECLIB_MAXIMUM_THREADS": cap}
+        code_versions.refresh()
+        self.code_version, modules = code_versions.since(0)
         settings = protocol.Settings(
             config.name,
             list(config.preload),
@@ -50,6 +52,9 @@ class Nursery:
             config.max_worker_memory,
             overrides,
             [*map(str, sys.argv)],
+            os.getpid(),
+            not sys.dont_write_bytecode,
+            modules,
         )
         home = os.path.dirname(os.path.dirname(_os.__file__))  # In case we were found through a path since removed.
         environment = {
@@ -60,6 +65,7 @@ class Nursery:
         flags = [flag for flag in subprocess._args_from_interpreter_flags() if flag != "-i"]  # type: ignore[attr-defined]
         self.children: dict[int, Child] = {}  # Those that it has yet to report dead, by number.
         self.dead = self.forked = False
+        self.proven = False  # One of its workers has come up, and so has said what `preload` imports.
         self.channel, theirs = map(_os.private, socket.socketpair())
         self.fd = self.channel.fileno()
         try:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import marshal
+from contextvars import Context
 from types import MethodType
 from typing import Any
 
-from .._transport import codec, heap, reducers, surroundings
+from .._transport import call_settings, code_versions, codec, heap, reducers, surroundings
 from .._transport.parcel import Parcel, Wire
 from .._transport.protocol import LENGTH
 from .child import Cargo, Child
@@ -21,11 +22,24 @@ _only_numbers = codec.NUMBERS.issuperset
 class Shipment:
     """A batch that is being packed, without the engine's lock."""
 
-    __slots__ = ("budget", "cargo", "child", "orders", "originals", "surroundings", "variables")
+    __slots__ = (
+        "budget",
+        "cargo",
+        "child",
+        "code_version",
+        "modules",
+        "orders",
+        "originals",
+        "surroundings",
+        "variables",
+    )
 
     def __init__(self, child: Child, budget: float, config: Config) -> None:
         self.child, self.budget, self.variables, self.originals = child, budget, config.context_vars, config.originals
         self.surroundings = surroundings.current()
+        self.code_version, self.modules = child.code_version, list[Any]()
+        if self.surroundings is not child.surroundings:
+            self.code_version, self.modules = code_versions.since(child.code_version)
         self.orders: list[tuple[Any, ...]] = []
         self.cargo: dict[Job, Cargo] = {}
 
@@ -41,7 +55,7 @@ class Shipment:
         else:
             parcel = fn.pack(self.budget, originals=self.originals)
             target, keep, result_sizes = fn.token, fn.keep, result_sizes or fn.result_sizes
-            if parcel.leases:
+            if parcel.leases or parcel.writable:
                 self._carry(job, parcel)
             if target not in self.child.loaded:
                 resident = parcel.wire
@@ -51,15 +65,22 @@ class Shipment:
         else:
             arguments = [*args] if _only_numbers(map(type, args)) else self._pack(job, args)
         extras = None
-        if resident is not None or result_sizes or self.variables:
-            values = [(variable, job.context[variable]) for variable in self.variables if variable in job.context]
+        steps = self._settings(job.context) if job.context else None
+        if resident is not None or result_sizes or steps:
             extras = (
                 resident,
                 keep,
                 self._lend(job, result_sizes) if result_sizes else (),
-                self._pack(job, values) if values else None,
+                self._pack(job, steps) if steps else None,
             )
         self.orders.append((target, arguments, extras))
+
+    def _settings(self, context: Context) -> list[call_settings.Step]:
+        steps = call_settings.read(context)
+        for variable in self.variables:
+            if variable in context:
+                steps.append((variable.set, context[variable]))
+        return steps
 
     def _pack(self, job: Job, value: object) -> Wire:
         if (plain := codec.pack_plain(value)) is not None:
@@ -67,7 +88,7 @@ class Shipment:
             return plain
         parcel = codec.pack(value, Parcel(budget=self.budget, originals=self.originals))
         wire = parcel.wire
-        if type(wire) is bytes:
+        if type(wire) is bytes and not parcel.writable:
             self.budget -= len(wire)
         else:
             self.budget -= parcel.size
@@ -93,7 +114,7 @@ class Shipment:
         """Return the first ``count`` orders as bytes that fit in the child's empty pipe."""
         child, news = self.child, None
         if self.surroundings is not child.surroundings:
-            news = codec.pack(tuple(self.surroundings), Parcel(remote=True)).wire
+            news = codec.pack(tuple(self.surroundings), Parcel(remote=True)).wire, self.modules
         data = marshal.dumps((child.serial, news, self.orders[:count]))
         if LENGTH.size + len(data) > child.capacity:
             parcel = Parcel()

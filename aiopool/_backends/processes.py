@@ -15,7 +15,7 @@ from typing import Any
 
 from .. import _os
 from .._errors import PoolError, WorkerDied, caused
-from .._transport import protocol
+from .._transport import code_versions, protocol
 from .._transport.protocol import RUNNING
 from .._worker import chores
 from .batches import BatchEngine
@@ -34,6 +34,7 @@ class ProcessEngine(BatchEngine):
     def __init__(self, host: Host, size: int) -> None:
         super().__init__(host, size)
         self._nursery: Nursery | None = None  # Only the supervisor's thread uses it.
+        self._old_nurseries: list[Nursery] = []  # The same. They fork no more, and end with their last worker.
         self._chore_spec = Spec(self, set(), self.config.kill_grace, group=Group(None))
         self._chore_queue = self.port(None).main
         self._registered: weakref.WeakValueDictionary[int, Resident] = weakref.WeakValueDictionary()
@@ -47,6 +48,9 @@ class ProcessEngine(BatchEngine):
         if self.ended:
             return
         try:
+            if self._nursery is not None and self._preloaded_old_code(self._nursery):
+                self._old_nurseries.append(self._nursery)
+                self._nursery = None
             if self._nursery is None:
                 self._nursery = Nursery(self.config)
                 self.supervisor.watch(self._nursery.fd, functools.partial(self._hear_nursery, self._nursery))
@@ -59,8 +63,14 @@ class ProcessEngine(BatchEngine):
             seat.child = self._by_fd[child.results_fd] = child
             self.supervisor.handlers[child.results_fd] = functools.partial(self._collect, child)
             self.supervisor.watch(child.control_fd, functools.partial(self._hear_child, child))
-            self._add_chore(child, chores.boot, (self.config.initializer,), functools.partial(self._booted, child))
+            initializers = [*filter(None, (self.config.initializer, self.config.process_initializer))]
+            self._add_chore(child, chores.boot, (initializers,), functools.partial(self._booted, child))
             self._release(child, perf_counter())
+
+    def _preloaded_old_code(self, nursery: Nursery) -> bool:
+        code_versions.refresh()
+        names = self._modules if nursery.proven else set(code_versions.reloads)
+        return bool(self.config.preload and code_versions.reloaded(nursery.code_version, names))
 
     def _booted(self, child: Child, boot: Part) -> None:
         with self.deciding:
@@ -71,7 +81,7 @@ class ProcessEngine(BatchEngine):
                 self._retire(child, replace=False)
                 self._worker_lost(seat, failure)
                 return
-            child.ready = True
+            child.ready = child.nursery.proven = True
             self.roster.arrived(seat)
             for resident in self._registered.values():
                 self._add_chore(child, resident, (None,), self._reloaded)
@@ -153,6 +163,22 @@ class ProcessEngine(BatchEngine):
         self._unseat(child, replace)
         self.supervisor.rouse()
 
+    def _replace_outdated(self, child: Child) -> None:
+        if not child.buried:
+            self._requeue_batch(child)
+            if child.seat.child is child:
+                self._retire(child, replace=True)
+
+    def _requeue_batch(self, child: Child) -> None:
+        """None of its jobs has begun."""
+        unstarted = list(child.batch)
+        for job in unstarted:
+            job.spec.waiting.add(job)
+        self._give_back(child, len(unstarted))
+        for job in unstarted:
+            if job.stop is not None:
+                self._turn_away(job, job.stop)
+
     def _unseat(self, child: Child, replace: bool) -> None:
         seat = child.seat
         seat.child = None
@@ -216,7 +242,10 @@ class ProcessEngine(BatchEngine):
     def _lose_nursery(self, nursery: Nursery) -> None:
         """Its workers finish the jobs in hand. Then they are replaced, as nobody could say how they ended."""
         self.supervisor.unwatch(nursery.fd)
-        self._nursery = None
+        if nursery is self._nursery:
+            self._nursery = None
+        else:
+            self._old_nurseries.remove(nursery)
         with self.deciding:  # First, so that no job goes to one of them once the template's pid has gone.
             nursery.dead = True
             for child in list(nursery.children.values()):
@@ -244,13 +273,7 @@ class ProcessEngine(BatchEngine):
                 culprit = job
                 job.error = _death(child, exitcode, f"while running {label(job)}. The job was not retried")
                 self._end_first(child, now)
-            for job in child.batch:
-                job.spec.waiting.add(job)
-            unstarted = list(child.batch)
-            self._give_back(child, len(unstarted))
-            for job in unstarted:
-                if job.stop is not None:
-                    self._turn_away(job, job.stop)
+            self._requeue_batch(child)
         self._route(child, None)
         self.supervisor.unwatch(child.control_fd)
         del self.supervisor.handlers[child.results_fd], self._by_fd[child.results_fd]
@@ -273,6 +296,8 @@ class ProcessEngine(BatchEngine):
                 )
 
     def tick(self, now: float) -> bool:
+        for nursery in [nursery for nursery in self._old_nurseries if not nursery.children]:
+            self._lose_nursery(nursery)
         with self.deciding:
             leavers = [child for child in self._by_fd.values() if child.leaving]
             for child in leavers:
@@ -292,10 +317,10 @@ class ProcessEngine(BatchEngine):
         deadline = perf_counter() + _EXIT_PATIENCE
         while any(child.pid for child in self._by_fd.values()) and (left := deadline - perf_counter()) > 0:
             self.supervisor.serve(left)
-        if self._nursery is not None:
-            self.supervisor.unwatch(self._nursery.fd)
+        for nursery in filter(None, (self._nursery, *self._old_nurseries)):
+            self.supervisor.unwatch(nursery.fd)
             # A template that has never forked may be stuck in an import, and has nothing to clean up.
-            self._nursery.end(_EXIT_PATIENCE if self._nursery.forked else 0.05)
+            nursery.end(_EXIT_PATIENCE if nursery.forked else 0.05)
         with self.deciding:
             for child in list(self._by_fd.values()):
                 if child.nursery is not self._nursery:

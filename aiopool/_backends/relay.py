@@ -1,19 +1,24 @@
-"""Passes on what a worker process logs and prints."""
+"""Passes on what a worker process logs, warns of and prints."""
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import logging
 import marshal
 import sys
+import warnings
 from contextvars import Context
 from typing import Any
 
+from .._imports import late
 from .._transport import codec, protocol
 from .._transport.exceptions import Raised
+from .._transport.parcel import Wire
 
 _FACTORY_ARGUMENTS = ("name", "levelno", "pathname", "lineno", "msg", "args", "exc_info", "funcName", "stack_info")
 _STANDARD_FIELDS = frozenset(vars(logging.LogRecord("", 0, "", 0, "", None, None)))
+_scopes: dict[str, dict[str, Any]] = {}  # By file. They stand in for the globals of modules that only workers have.
 
 
 def relay(message: tuple[int, bytes, Context | None]) -> None:
@@ -24,10 +29,32 @@ def relay(message: tuple[int, bytes, Context | None]) -> None:
 
 
 def _emit(kind: int, content: Any) -> None:
-    if kind != protocol.LOG:
+    if kind == protocol.LOG:
+        _log(*content)
+    elif kind == protocol.WARNING:
+        _warn(*content)
+    elif kind == protocol.TRACK:
+        with late:
+            from multiprocessing import resource_tracker
+
+        getattr(resource_tracker, content[0])(*content[1:])
+    else:
         (sys.stdout if kind == protocol.STDOUT else sys.stderr).write(content)
+
+
+def _warn(wire: Wire, text: str, builtin: str, file: str, line: int, module: str | None, unfiltered: bool) -> None:
+    try:
+        message, category = codec.unpack(wire)
+    except Exception:
+        message, category = text, getattr(builtins, builtin)
+    if unfiltered:  # A filter of the job's own let it through.
+        warnings.showwarning(message, category, file, line)
         return
-    fields, had_handler = content
+    scope = getattr(sys.modules.get(module or ""), "__dict__", None) or _scopes.setdefault(file, {})
+    warnings.warn_explicit(message, category, file, line, module or file, scope.setdefault("__warningregistry__", {}))
+
+
+def _log(fields: dict[str, Any], had_handler: bool) -> None:
     logger = logging.getLogger(fields["name"])
     if logger.hasHandlers() or not had_handler:  # Or logging's last resort would print it a second time.
         logger.handle(_record({name: _value(field) for name, field in fields.items()}))

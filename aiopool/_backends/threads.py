@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from .. import _os
 from .._errors import PoolError, caused, contain, without_frames_of
-from .._transport import codec
+from .._transport import codec, guards
 from .._transport.exceptions import Raised, unwrap
 from .._transport.parcel import Parcel
 from .._worker import context
@@ -129,6 +129,7 @@ class ThreadEngine(Engine):
                     return
                 start = seat.started = perf_counter()
             if job.stop is None:
+                seat.rng = None
                 try:
                     if invoke is not None:
                         job.context = job.context.copy()
@@ -269,17 +270,18 @@ class ThreadEngine(Engine):
                 fn, args = _copy((fn, job.args), Parcel())
             else:
                 args = _copy(job.args, Parcel())
-                fn = self._unpacked.get(fn.token) or codec.unpack(fn.pack().wire)
+                fn = self._unpacked.get(fn.token) or guards.keep(lambda: codec.unpack(job.fn.pack().wire))
                 if job.fn.registered:
                     fn = self._unpacked.setdefault(job.fn.token, fn)
         except BaseException as problem:
+            guards.current.guards.clear()
             raise codec.failure(f"pickle and unpickle the call of {label(job)}", problem) from problem
         try:
             outcome = job.context.run(lambda: settle(fn(*args)))
         except BaseException as error:
             outcome = Raised(contain(error))
         try:
-            outcome = _copy(outcome, Parcel(reply=True))
+            outcome = _copy(guards.judge(outcome), Parcel(reply=True))
         except BaseException as problem:
             raise codec.failure(f"pickle and unpickle the result of {label(job)}", problem) from problem
         return unwrap(outcome)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import segments
+from .. import _os
+from . import guards, memmaps, read_only, segments
 from .parcel import SLOT_THRESHOLD, Mode, Parcel
 from .segments import Lease
 
@@ -37,6 +39,10 @@ def shared_lease(array: Array) -> Lease | None:
     return lease if lease is not None and lease.shared else None
 
 
+def _by_reference(array: Array) -> bool:
+    return shared_lease(array) is not None or memmaps.root_of(array) is not None
+
+
 def reduce_array(array: Array, parcel: Parcel) -> Any:
     if type(array) is not np.ndarray:
         return _reduce_subclass(array, parcel)
@@ -44,48 +50,80 @@ def reduce_array(array: Array, parcel: Parcel) -> Any:
     if dtype.hasobject:
         return _reduce_its_own_way(array, parcel)
     kind = dtype.char if dtype.isbuiltin == 1 else dtype  # A character pickles ten times faster.
-    if array.base is not None and (lease := shared_lease(array)) is not None:
-        writeable = bool(array.flags.num & _WRITEABLE)
+    writeable = bool(array.flags.num & _WRITEABLE)
+    if array.base is None:
+        pass
+    elif (lease := shared_lease(array)) is not None:
         if not parcel.remote:
-            parcel.writable |= writeable
-            offset = _address(array) - lease.address if array.size else 0
-            return _view, (parcel.refer(lease), offset, array.shape, array.strides, kind, writeable)
+            return _view, (parcel.refer(lease), *_place(array, lease.address, kind, parcel))
         if writeable and not parcel.reply:
             raise TypeError(
                 "a writable shared array cannot go to this executor, as its writes could not come back. "
                 "Pass a read-only view or a copy, and return the result, as map_blocks does"
             )
+    elif (root := memmaps.root_of(array)) is not None:
+        if (reference := memmaps.refer(root, parcel)) is not None:
+            return _view, (reference, *_place(array, _address(root), kind, parcel))
+        if writeable and not parcel.reply and parcel.mode is not Mode.FROZEN:
+            return _guard, (_Reduced(_reduce_copy(array, kind, parcel)), read_only.lost_memmap_write)
+    parcel.froze_writable |= writeable and parcel.mode is Mode.FROZEN
+    return _reduce_copy(array, kind, parcel)
 
+
+def _place(array: Array, start: int, kind: Any, parcel: Parcel) -> tuple[Any, ...]:
+    """Describe a view that travels by reference, within memory that begins at ``start``."""
+    writeable = bool(array.flags.num & _WRITEABLE)
+    parcel.writable |= writeable
+    return _address(array) - start if array.size else 0, array.shape, array.strides, kind, writeable
+
+
+def _reduce_copy(array: Array, kind: Any, parcel: Parcel) -> Any:
     parcel.spend(array.nbytes)
     order: Any = "F" if array.flags.fnc else "C"
     if array.nbytes < SLOT_THRESHOLD or parcel.remote:
-        data = array.tobytes(order)
-        return _inline, (data if parcel.mode is Mode.FROZEN else bytearray(data), array.shape, kind, order)
+        rebuild = _inline_frozen if parcel.mode is Mode.FROZEN else _inline
+        return rebuild, (bytearray(array.tobytes(order)), array.shape, kind, order)
     lease = parcel.slot(array.nbytes)
-    np.copyto(np.ndarray(array.shape, dtype, lease, order=order), array)
+    np.copyto(copy := np.ndarray(array.shape, array.dtype, lease, order=order), array)
+    if parcel.mode is Mode.FROZEN:
+        parcel.frozen += ((array, copy),)
     return _copy, (lease.key, array.shape, kind, order, parcel.mode.value)
+
+
+def check_unwritten(pairs: Iterable[tuple[Array, Array]]) -> None:
+    """Raise if a read-only copy in a slot differs from its array. Once for a call is less than once for each job."""
+    for array, copy in pairs:
+        if array.strides != copy.strides or not _os.same_bytes(_address(array), _address(copy), copy.nbytes):
+            expected = np.empty_like(copy)
+            ctypes.memmove(_address(expected), _address(copy), copy.nbytes)  # For the padding between fields.
+            np.copyto(expected, array)
+            if not _os.same_bytes(_address(expected), _address(copy), copy.nbytes):
+                raise read_only.lost_write()
 
 
 def reduce_row(row: Any, parcel: Parcel) -> Any:
     """One element of a structured array is a view, unlike any other scalar."""
-    if not isinstance(row.base, np.ndarray) or shared_lease(row.base) is None:
+    if not isinstance(row.base, np.ndarray) or not _by_reference(row.base):
         return NotImplemented
     return operator.getitem, (np.asarray(row), ())
 
 
 def _reduce_its_own_way(array: Array, parcel: Parcel) -> Any:
     parcel.spend(array.nbytes)
-    return (_freeze, (_Verbatim(array),)) if parcel.mode is Mode.FROZEN else NotImplemented
+    if parcel.mode is not Mode.FROZEN:
+        return NotImplemented
+    parcel.froze_writable |= array.flags.writeable
+    return _freeze, (_Reduced(array.__reduce_ex__(4)),)
 
 
-class _Verbatim:
-    """Is unpickled as the array, by the array's own methods."""
+class _Reduced:
+    """Is unpickled as what a reducer has described."""
 
-    def __init__(self, array: Array) -> None:
-        self._array = array
+    def __init__(self, reduction: Any) -> None:
+        self._reduction = reduction
 
     def __reduce__(self) -> Any:
-        return self._array.__reduce_ex__(4)
+        return self._reduction
 
 
 def _reduce_subclass(array: Array, parcel: Parcel) -> Any:
@@ -94,28 +132,31 @@ def _reduce_subclass(array: Array, parcel: Parcel) -> Any:
     if array is np.ma.masked:
         return NotImplemented
     if isinstance(array, np.ma.MaskedArray) and (
-        shared_lease(plain) is not None
-        or all(getattr(cls, name) is getattr(np.ma.MaskedArray, name) for name in _HOOKS)
+        _by_reference(plain) or all(getattr(cls, name) is getattr(np.ma.MaskedArray, name) for name in _HOOKS)
     ):
         parts: Any = array
         return _masked, (cls, parts.data, np.ma.getmask(array), parts._fill_value, parts.hardmask)
     if all(getattr(cls, name) is getattr(np.ndarray, name) for name in _HOOKS):
-        # A memmap's attributes describe a mapping that the copy does not have.
+        # A memmap's attributes describe this process's mapping.
         return _subclass, (cls, plain, {} if isinstance(array, np.memmap) else getattr(array, "__dict__", {}))
-    if shared_lease(plain) is not None:  # Its own way of pickling would make a silent copy.
+    if _by_reference(plain):  # Its own way of pickling would make a silent copy.
         return _subclass, (cls, plain, getattr(array, "__dict__", {}))
     return _reduce_its_own_way(array, parcel)
 
 
-def _view(key: int, offset: int, shape: Any, strides: Any, dtype: Any, writeable: bool) -> Array:
-    array: Array = np.ndarray(shape, dtype, segments.held(key), offset, strides)
+def _view(memory: Any, offset: int, shape: Any, strides: Any, dtype: Any, writeable: bool) -> Array:
+    array: Array = np.ndarray(shape, dtype, segments.held(memory) if type(memory) is int else memory, offset, strides)
     if not writeable:
         array.flags.writeable = False
     return array
 
 
-def _inline(data: bytes | bytearray, shape: Any, dtype: Any, order: Any) -> Array:
+def _inline(data: bytearray, shape: Any, dtype: Any, order: Any) -> Array:
     return np.ndarray(shape, dtype, data, 0, None, order)
+
+
+def _inline_frozen(*description: Any) -> Array:
+    return _freeze(_inline(*description))
 
 
 def _copy(key: int, shape: Any, dtype: Any, order: Any, mode: int) -> Array:
@@ -131,6 +172,11 @@ def _copy(key: int, shape: Any, dtype: Any, order: Any, mode: int) -> Array:
 
 def _freeze(array: Array) -> Array:
     array.flags.writeable = False
+    return _guard(array, read_only.lost_write)
+
+
+def _guard(array: Array, error: Callable[[], Exception]) -> Array:
+    guards.current.guards.append(guards.Comparison(np.ndarray.view(array, np.ndarray).tobytes, error))
     return array
 
 
@@ -140,6 +186,8 @@ def _masked(cls: Any, data: Array, mask: Any, fill_value: Any, hard_mask: bool) 
 
 def _subclass(cls: type[Array], plain: Array, attributes: dict[str, Any]) -> Array:
     array = plain.view(cls)
+    if isinstance(array, np.memmap):
+        array.__array_finalize__(memmaps.root_of(plain))
     if attributes:
         vars(array).update(attributes)
     return array

@@ -170,4 +170,6 @@ def _unpack(wire: Wire) -> Any:
 
 def failure(action: str, problem: BaseException) -> PoolError:
     """Return the error for a value that could not be packed or unpacked."""
+    if type(problem) is SerializationError:
+        return problem
     return caused(SerializationError(f"Could not {action}: {describe(problem)}"), problem)

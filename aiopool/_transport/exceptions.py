@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import functools
 import pickle
 import traceback
@@ -11,6 +12,7 @@ from types import FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple
 
 from .._errors import JobError, describe
+from .parcel import TooHeavy
 
 # Attributes that live in C and that the built-in reducers leave out.
 _HIDDEN = {
@@ -48,12 +50,14 @@ class _Link(NamedTuple):
     context: int | None
     suppress_context: bool
     members: list[int] | None
-    attributes: bytes | None  # For a class with a reducer of its own, which seldom knows of those added later.
+    attributes: bytes | str | None  # For a class with a reducer of its own, which seldom knows of those added later.
 
 
 def _builtin_base(cls: type[BaseException]) -> Any:
     """Return the built-in class whose reducer ``cls`` inherits, or ``None`` if it has its own."""
     base: Any = next(ancestor for ancestor in cls.__mro__ if ancestor.__module__ == "builtins" and _is_error(ancestor))
+    if cls in copyreg.dispatch_table:
+        return None
     return base if cls.__reduce__ is base.__reduce__ and cls.__reduce_ex__ is base.__reduce_ex__ else None
 
 
@@ -111,15 +115,10 @@ def reduce_raised(raised: Raised, dumps: Callable[[object], bytes]) -> Any:
         if isinstance(error, BaseExceptionGroup):
             members = [position(member) for member in error.exceptions]
             subject = type(error), error.message, vars(error)
-        data: bytes | str
         attributes = None
         if vars(error) and _builtin_base(type(error)) is None:
-            with contextlib.suppress(BaseException):  # Its reducer may exist just to leave these out.
-                attributes = dumps(vars(error))
-        try:
-            data = dumps(subject)
-        except BaseException as problem:
-            data = describe(problem)
+            attributes = _attempt(dumps, vars(error))  # Its reducer may exist just to leave these out.
+        data = _attempt(dumps, subject)
         steps = traceback.walk_tb(error.__traceback__)
         frames = [(frame.f_code.co_filename, frame.f_code.co_name, line or 0) for frame, line in steps]
         notes = [note for note in vars(error).get("__notes__") or () if isinstance(note, str)]
@@ -127,6 +126,16 @@ def reduce_raised(raised: Raised, dumps: Callable[[object], bytes]) -> Any:
         chain = cause, context, error.__suppress_context__
         links.append((data, describe(error), frames, notes, *chain, members, attributes))
     return _restore, (links,)
+
+
+def _attempt(dumps: Callable[[object], bytes], value: object) -> bytes | str:
+    """Return a pickle, or why there is none."""
+    try:
+        return dumps(value)
+    except TooHeavy:
+        raise
+    except BaseException as problem:
+        return describe(problem)
 
 
 def _restore(fields: list[Any]) -> Raised:
@@ -160,7 +169,7 @@ def _rebuild(link: _Link, members: list[BaseException] | None) -> BaseException:
                 error = _make(cls, BaseExceptionGroup, (message, members))
                 _fill(error, attributes)
             if isinstance(error, BaseException):
-                if link.attributes is not None:
+                if isinstance(link.attributes, bytes):
                     with contextlib.suppress(Exception):
                         vars(error).update(pickle.loads(link.attributes) | vars(error))
                 return error

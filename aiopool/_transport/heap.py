@@ -13,7 +13,8 @@ import select
 import threading
 import time
 from collections import Counter, deque
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from .. import _os
 from . import segments
@@ -170,6 +171,8 @@ local = Heap()
 allocator: Allocator = local  # A worker process replaces this with one that asks its owner.
 # Whether `empty` and its kin give shared memory. A template has none: its workers could not tell it from the pool's.
 sharing = _os.POSIX
+# A worker process replaces this. During an import, it gives the memory for an array that cannot be the caller's.
+for_imports: Callable[[int], Any] = lambda nbytes: None  # noqa: E731
 
 
 def allocate(nbytes: int, *, shared: bool = False, zeroed: bool = False) -> tuple[Lease, bool]:

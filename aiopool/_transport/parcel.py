@@ -39,6 +39,8 @@ class Parcel:
     __slots__ = (
         "budget",
         "buffers",
+        "froze_writable",
+        "frozen",
         "leases",
         "memo",
         "mode",
@@ -68,6 +70,8 @@ class Parcel:
         self.originals = originals
         self.size = 0  # Bytes copied so far.
         self.writable = False  # The receiver will be able to write to the sender's arrays.
+        self.froze_writable = False  # An array that the sender can write to will arrive read-only.
+        self.frozen: tuple[tuple[Any, Any], ...] = ()  # Each array whose read-only copy is in a slot, and that copy.
         self.leases: dict[int, Lease] = {}
         self.buffers: list[tuple[int, int]] = []
         self.memo: dict[int, Any] = {}  # Stand-ins for the scopes and cells that functions share, by id.

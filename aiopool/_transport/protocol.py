@@ -6,13 +6,14 @@ import signal
 import socket
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-# The job pipe carries a LENGTH and then one marshalled batch: (first serial number, surroundings or None, orders).
+# The job pipe carries a LENGTH and then one marshalled batch: (first serial number, news or None, orders).
+# The news are the packed surroundings, and the records of the modules that the caller has loaded since the last.
 # An order is (target, arguments, extras). The target is an importable function's address, a resident's token, or
 # None if the function is packed with its arguments. Those are a wire, or a list if they are all numbers. The extras are
 # None, or (the resident itself if the worker may lack it, whether to keep it, slots lent for the result, context
-# variables).
+# variables and settings).
 LENGTH = struct.Struct("<I")
 
 # The result pipe carries frames: a header of (length, kind, start time, end time), then that many bytes.
@@ -22,6 +23,9 @@ OUTCOME = 1  # Marshalled: (succeeded, wire, slots kept or dropped, slot sizes u
 HOLDINGS = 2  # Marshalled: slots kept or dropped, between jobs.
 LOG = 3  # A pickled log record.
 STDOUT, STDERR = 4, 5  # Marshalled text.
+WARNING = 6  # Marshalled: see `job_warnings`.
+TRACK = 7  # Marshalled: a call for the resource tracker of multiprocessing.
+IMPORTED = 8  # Marshalled: the names of modules that the worker has imported.
 
 # The cells of a worker's page of shared doubles.
 RUNNING = 0  # Written by the worker: the serial number of the last job that it began.
@@ -60,6 +64,9 @@ class Settings(NamedTuple):
     max_memory: int | None
     overrides: dict[str, str]  # Environment variables that cap thread pools.
     argv: list[str]
+    owner: int  # Its pid.
+    writes_bytecode: bool
+    modules: list[tuple[Any, ...]]  # The records of `code_versions`.
 
 
 def send(channel: socket.socket, kind: int, a: int = 0, b: int = 0, c: int = 0, fds: Sequence[int] = ()) -> None:

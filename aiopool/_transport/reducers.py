@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copyreg
 import enum
 import functools
+import importlib
 import sys
 import weakref
 from collections.abc import Callable
@@ -12,7 +14,20 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from .._imports import late
-from . import enums, exceptions, functions, heap, hints, identities, modules, segments, singletons, twins
+from . import (
+    enums,
+    exceptions,
+    functions,
+    generators,
+    heap,
+    hints,
+    identities,
+    modules,
+    refusals,
+    segments,
+    shared_globals,
+    singletons,
+)
 from .parcel import Parcel
 from .segments import Lease
 
@@ -22,14 +37,14 @@ chosen: dict[int, Reducer | None] = {}  # By a class's id, so as not to keep it 
 
 def _reduce_function(fn: FunctionType, parcel: Parcel) -> Any:
     if heap.local.shared and not parcel.reply:
-        twins.check(fn)
+        shared_globals.check(fn)
     return functions.reduce_function(fn, parcel)
 
 
 def _reduce_class(cls: type, parcel: Parcel) -> Any:
     reduced = identities.reduce_class(cls, parcel)
     if heap.local.shared and reduced is NotImplemented and not parcel.reply:
-        twins.check(cls)
+        shared_globals.check(cls)
     return reduced
 
 
@@ -61,7 +76,7 @@ def address_for_job(fn: Any) -> str | None:
     if type(fn) is FunctionType:
         address = functions.address_for_job(fn)
         if address is not None and heap.local.shared:
-            twins.check(fn)
+            shared_globals.check(fn)
         return address
     if type(fn) is BuiltinFunctionType and type(fn.__self__) is ModuleType:
         return _builtin_address(fn)
@@ -78,26 +93,69 @@ def _borrow(reducer: Callable[[Any], Any], obj: object, parcel: Parcel) -> Any:
     return reducer(obj)
 
 
+def _first_of(first: Reducer, second: Reducer, obj: object, parcel: Parcel) -> Any:
+    reduced = first(obj, parcel)
+    return second(obj, parcel) if reduced is NotImplemented else reduced
+
+
+def _registered(obj: object, parcel: Parcel) -> Any:
+    """Use what ``copyreg.pickle`` was told, which can be at any time."""
+    reducer = copyreg.dispatch_table.get(type(obj))
+    return NotImplemented if reducer is None else reducer(obj)
+
+
+def _check_file(file: Any, parcel: Parcel) -> Any:
+    refusals.check_file(file)
+    return NotImplemented
+
+
+# By the module and name of a class that we do not import, or of a base: our module that has its reducer, and its name.
+_FOREIGN = {
+    ("numpy", "ndarray"): ("arrays", "reduce_array"),
+    ("numpy", "void"): ("arrays", "reduce_row"),
+    ("torch", "Tensor"): ("tensors", "reduce_tensor"),
+    ("torch.storage", "TypedStorage"): ("tensors", "reduce_storage"),
+    ("torch.storage", "UntypedStorage"): ("tensors", "reduce_storage"),
+    ("multiprocessing.managers", "BaseProxy"): ("proxies", "reduce_proxy"),
+}
+
+
+def _lineage(cls: type) -> list[tuple[str, str]]:
+    return [(str(base.__module__), base.__name__) for base in cls.__mro__]
+
+
+def _stateful(cls: type) -> Reducer | None:
+    """Return the reducer of a class whose instances must be looked at on every call."""
+    for name in _lineage(cls):
+        if name in generators.KINDS:
+            return functools.partial(generators.reduce_generator, name)
+        if name in _FOREIGN:
+            with late:
+                module = importlib.import_module(f"{__package__}.{_FOREIGN[name][0]}")
+            return getattr(module, _FOREIGN[name][1])  # type: ignore[no-any-return]
+    return refusals.reducer_for(cls) or (_check_file if refusals.is_file(cls) else None)
+
+
+def is_special(cls: type) -> bool:
+    """Return whether a class's instances can only be sent by our own pickler."""
+    return _stateful(cls) is not None
+
+
 def choose(cls: type) -> Reducer | None:
-    reducer = next((reducer for family, reducer in _FAMILIES if issubclass(cls, family)), None)
-    if "numpy" in sys.modules and issubclass(cls, getattr(sys.modules["numpy"], "ndarray", ())):
-        with late:
-            from .arrays import reduce_array
-
-        reducer = reduce_array
-    elif "numpy" in sys.modules and issubclass(cls, getattr(sys.modules["numpy"], "void", ())):
-        with late:
-            from .arrays import reduce_row
-
-        reducer = reduce_row
-    if reducer is None and cls is not BuiltinFunctionType and modules.is_standard(cls.__module__):
+    hashable = type(cls).__hash__ is not None  # A metaclass can see to it that a class is not.
+    options = [singletons.reducer_for(cls), _stateful(cls)]
+    options.append(next((reducer for family, reducer in _FAMILIES if issubclass(cls, family)), None))
+    if not any(options[2:]) and cls is not BuiltinFunctionType and modules.is_standard(cls.__module__):
         with late:
             import cloudpickle  # It knows some of Python's own types. For why it is late, see `protocol.INHERITED`.
 
-        # A metaclass can make a class unhashable.
-        if type(cls).__hash__ is not None and cls in cloudpickle.Pickler.dispatch_table:
-            reducer = functools.partial(_borrow, cloudpickle.Pickler.dispatch_table[cls])
-    reducer = reducer or singletons.reducer_for(cls)
+        if hashable and cls in cloudpickle.Pickler.dispatch_table:
+            options.append(functools.partial(_borrow, cloudpickle.Pickler.dispatch_table[cls]))
+    if any(options) and hashable and cls not in (FunctionType, type) and _lineage(cls)[0] not in _FOREIGN:
+        options.insert(0, _registered)
+    reducer = None
+    for option in filter(None, reversed(options)):
+        reducer = option if reducer is None else functools.partial(_first_of, option, reducer)
     chosen[id(cls)] = reducer
     weakref.finalize(cls, chosen.pop, id(cls), None).atexit = False
     return reducer

@@ -2,25 +2,42 @@
 
 from __future__ import annotations
 
+import locale
 import logging
 import os
 import sys
+import warnings
 from typing import Any, NamedTuple
 
-from . import functions
+from . import call_settings, code_versions, functions, warning_filters
+
+
+def _limits() -> tuple[int, int, str]:
+    return sys.getrecursionlimit(), sys.get_int_max_str_digits(), locale.setlocale(locale.LC_ALL)
 
 
 class Place:
-    """The working directory, search path and environment, in a form that is quick to compare."""
+    """The settings that belong to a whole process, in a form that is quick to compare."""
 
     def __init__(self) -> None:
         self.cwd = _cwd()
         self.path = list(sys.path)
         self._raw = dict(_raw_environ())
         self.environ = dict(os.environ)
+        self.limits = _limits()
+        self.filters = list(warnings.filters)
+        self._decimal = getattr(sys.modules.get("decimal"), "DefaultContext", None)
+        self.decimal = self._decimal and self._decimal.copy()
 
     def is_current(self) -> bool:
-        return self._raw == _raw_environ() and self.path == sys.path and self.cwd == _cwd()
+        return (
+            self._raw == _raw_environ()
+            and self.path == sys.path
+            and self.cwd == _cwd()
+            and self.filters == warnings.filters
+            and self.limits == _limits()
+            and (self._decimal is None or call_settings.same_decimals(self._decimal, self.decimal))
+        )
 
 
 def _cwd() -> str | None:
@@ -39,6 +56,10 @@ class Surroundings(NamedTuple):
     cwd: str | None
     path: list[str]
     environ: dict[str, str]
+    limits: tuple[int, int, str]  # The recursion limit, the integer digit limit and the locale.
+    filters: list[warning_filters.Portable]
+    decimal: dict[str, Any] | None  # The fields of its `DefaultContext`.
+    code_version: int
     levels: dict[str, int]  # Of the loggers that have one.
     filtered: list[str]  # The loggers that have filters.
     handled: list[str]  # The loggers that have handlers.
@@ -56,10 +77,12 @@ _latest: tuple[Place, Any, Any, int, Surroundings] | None = None
 def current() -> Surroundings:
     """Return this process's surroundings: the same object for as long as they stay the same."""
     global _latest
+    code_version = code_versions.refresh()
     if _latest is not None:
         place, stdout, stderr, count, surroundings = _latest
         same_logging = _canary._cache and count == len(_loggers) + len(_handlers)
-        if same_logging and stdout is sys.stdout and stderr is sys.stderr and place.is_current():
+        same_streams = stdout is sys.stdout and stderr is sys.stderr
+        if same_logging and same_streams and code_version == surroundings.code_version and place.is_current():
             return surroundings
         if place.path != sys.path or place.cwd != _cwd():
             functions.forget_addresses()
@@ -72,6 +95,10 @@ def current() -> Surroundings:
         place.cwd,
         [os.fspath(entry) for entry in place.path if isinstance(entry, str | os.PathLike)],
         place.environ,
+        place.limits,
+        warning_filters.portable(place.filters),
+        place.decimal and call_settings.describe_decimal(place.decimal),
+        code_version,
         {logger.name: logger.level for logger in loggers if logger.level or logger is logging.root},
         [logger.name for logger in loggers if logger.filters],
         [logger.name for logger in loggers if logger.handlers],

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from types import CoroutineType
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
+from .._transport import guards
 from . import context
 
 
@@ -15,9 +16,15 @@ def settle(value: Any) -> Any:
     return context.worker().finish(value) if type(value) is CoroutineType else value
 
 
+def complete(value: Any) -> None:
+    """See to it that the body of a `parallel_for`, which gave this, has run."""
+    if type(value := settle(value)) in (GeneratorType, AsyncGeneratorType):
+        raise TypeError(f"fn must not be a generator: nothing would run the body of {value.__qualname__}")
+
+
 def discard(fn: Callable[..., Any], *args: Any) -> None:
     """Call a function whose result nobody wants, and which may not pickle."""
-    settle(fn(*args))
+    complete(fn(*args))
 
 
 def run_block(fn: Callable[..., Any], args: tuple[Any, ...], total: int, size: int, ids: int, block: int) -> Any:
@@ -43,4 +50,5 @@ class Bound:
                 if self._setup is not None:
                     self._args = (settle(self._setup()), *self._args)
                     self._setup = None
+                    guards.after_setup()
         return None if args is None else self._fn(*self._args, *args, **kwargs or {})

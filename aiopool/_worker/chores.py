@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from .serve import ProcessWorker
 
 
-def boot(initializer: Callable[[], object] | None) -> None:
+def boot(initializers: list[Callable[[], object]]) -> None:
     """The first job of every worker."""
-    cast("ProcessWorker", context.worker()).boot(initializer)
+    cast("ProcessWorker", context.worker()).boot(initializers)
 
 
 def forget(token: int, collect: bool) -> None:

@@ -11,6 +11,8 @@ from .._imports import late
 if TYPE_CHECKING:
     import asyncio
 
+    import numpy as np
+
 EVERY_POOL = object()  # The owner of a worker in another process, where calls on any pool run inline.
 
 
@@ -25,6 +27,8 @@ class Worker:
         self.index = index
         self.owner = owner
         self.task: asyncio.Task[Any] | None = None  # The `async def` job that is running.
+        # Emptied as each job, item or block begins. `rng` fills it, from the seed and position if those are here.
+        self.rng: np.random.Generator | tuple[int, int] | None = None
         self._runner: asyncio.Runner | None = None
 
     def cancelled(self) -> bool:

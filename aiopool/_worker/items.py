@@ -8,6 +8,7 @@ from types import CoroutineType
 from typing import Any, NamedTuple
 
 from .._errors import contain
+from .._transport import guards
 from .._transport.exceptions import Raised
 from . import context
 from .bodies import settle
@@ -43,10 +44,13 @@ def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: J
     results: list[Any] = []
     failed = full = False
     packed = 0  # How many results there are up to the last that is packed.
-    began = perf_counter()
+    worker, began = context.worker(), perf_counter()
+    # With a journal, what fails a chunk fails its last item. So the item that changes a guarded copy has to be that.
+    guarded = journal is not None and bool(guards.current.guards or guards.standing)
     deadline = began + seconds
     try:
         for item in items if journal is None else journal.admit(items, results):
+            worker.rng = None
             try:
                 value = fn(*item) if star else fn(item)
                 if (kind := type(value)) is CoroutineType:
@@ -56,7 +60,7 @@ def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: J
                     raise
                 value, kind, failed = Raised(contain(error)), Raised, True
             results.append(value)
-            if perf_counter() > deadline:
+            if perf_counter() > deadline or (guarded and (full := guards.any_changed())):
                 break
             if kind in ATOMS or (kind is tuple and only_atoms(map(type, value))):
                 continue

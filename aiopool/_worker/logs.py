@@ -29,8 +29,6 @@ class LogForwarder:
 
     def adopt(self, surroundings: Surroundings) -> None:
         self._levels, self._filtered, self._handled = surroundings.levels, surroundings.filtered, surroundings.handled
-        for name in self._levels:
-            logging.getLogger(name)
         logging.disable(surroundings.disabled_below)  # It also empties the loggers' caches of decisions.
 
     def _level(self, logger: logging.Logger) -> int:
@@ -39,7 +37,10 @@ class LogForwarder:
         return min(wanted, next((step.level for step in _lineage(logger) if step.level), wanted))
 
     def _callers_level(self, logger: logging.Logger) -> int:
-        levels = (self._levels.get(step.name, step.level) for step in _lineage(logger))
+        # By name, since making a logger here would keep its module from choosing the logger's class.
+        own = {step.name: step.level for step in _lineage(logger)}
+        names = [logger.name.rsplit(".", depth)[0] for depth in range(logger.name.count(".") + 1)]
+        levels = (self._levels.get(name, own.get(name)) for name in (*names, logging.root.name))
         return next(filter(None, levels), logging.NOTSET)
 
     def _filter(self, logger: logging.Logger, record: logging.LogRecord) -> object:

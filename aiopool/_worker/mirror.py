@@ -1,41 +1,54 @@
-"""Makes a worker process look like its caller: directory, path, environment, streams and logging."""
+"""Makes a worker process look like its caller: directory, environment, limits, streams, logging and warnings."""
 
 from __future__ import annotations
 
 import codecs
+import functools
 import importlib
 import io
+import locale
 import marshal
 import os
 import sys
+import time
+import warnings
 from typing import Any
 
-from .._transport import protocol
+from .. import _os
+from .._transport import call_settings, protocol, warning_filters
 from .._transport.surroundings import Place, Surroundings
 from .channel import Channel
+from .job_warnings import WarningForwarder
 from .logs import LogForwarder
+
+_LIMITS: list[Any] = [
+    sys.setrecursionlimit,
+    sys.set_int_max_str_digits,
+    functools.partial(locale.setlocale, locale.LC_ALL),
+]
 
 
 class _Stream(io.FileIO):
     """A standard stream. If the caller has replaced its own, as a notebook does, the text goes to that instead."""
 
-    def __init__(self, fd: int, kind: int, channel: Channel, encoding: str) -> None:
+    def __init__(self, fd: int, kind: int, channel: Channel, encoding: str, owner: int) -> None:
         super().__init__(fd, "w", closefd=False)
         self.redirected = False
-        self._kind, self._channel = kind, channel
+        self._kind, self._channel, self._owner = kind, channel, owner
         self._decoder = codecs.getincrementaldecoder(encoding)("replace")  # A write may end in mid-character.
 
     def write(self, data: Any, /) -> int:
-        if not self.redirected or self._channel.results.closed:
+        if self._channel.results.closed or (not self.redirected and _os.same_descriptor(self._owner, self.fileno())):
             return super().write(data)
         self._channel.tell(self._kind, marshal.dumps(self._decoder.decode(bytes(data))))
         return len(data)
 
 
 class Mirror:
-    def __init__(self, channel: Channel, overrides: dict[str, str]) -> None:
-        self._logs = LogForwarder(channel)
-        self._overrides = dict(overrides)
+    def __init__(self, channel: Channel, settings: protocol.Settings) -> None:
+        self._logs, self._warnings = LogForwarder(channel), WarningForwarder(channel)
+        self._overrides = dict(settings.overrides)
+        self._own_limits: dict[int, Any] = {}  # By position.
         self._added_paths: list[str] = []
         self._surroundings: Surroundings | None = None
         self.place = Place()
@@ -43,7 +56,7 @@ class Mirror:
         self._streams: list[Any] = []
         for name, kind in ("stdout", protocol.STDOUT), ("stderr", protocol.STDERR):
             old = getattr(sys, name)
-            raw = _Stream(old.fileno(), kind, channel, old.encoding)
+            raw = _Stream(old.fileno(), kind, channel, old.encoding, settings.owner)
             stream = io.TextIOWrapper(io.BufferedWriter(raw), old.encoding, old.errors, line_buffering=True)
             setattr(sys, name, stream)
             self._raw.append(raw)
@@ -52,6 +65,9 @@ class Mirror:
 
     def flush(self) -> None:
         """End a job's output."""
+        if self._warnings.used:
+            self._warnings.used = False
+            warning_filters.replace(list(warning_filters.in_effect()))
         if sys.stdout is not self._standard[0] or sys.stderr is not self._standard[1]:
             self._reclaim()
         for stream in self._streams:
@@ -88,7 +104,7 @@ class Mirror:
     def restore(self) -> None:
         """Go to the caller's place, from wherever the last job left us."""
         assert self._surroundings is not None
-        cwd, path, environ = self._surroundings[:3]
+        cwd, path, environ, limits, filters = self._surroundings[:5]
         try:
             os.chdir(cwd or os.sep)
         except OSError:  # It was deleted after the caller looked.
@@ -100,10 +116,23 @@ class Mirror:
         if sys.path != (path := self._added_paths + path):
             sys.path[:] = path
             importlib.invalidate_caches()
+        time.tzset()
+        for position, change in enumerate(_LIMITS):
+            change(self._own_limits.get(position, limits[position]))
+        warning_filters.adopt(filters)
+        if "decimal" in sys.modules:
+            self.follow_decimal(sys.modules["decimal"])
         self.place = Place()
 
+    def follow_decimal(self, decimal: Any) -> None:
+        if self._surroundings is not None and self._surroundings.decimal is not None:
+            call_settings.set_default_decimal(decimal, self._surroundings.decimal)
+
     def keep_changes(self) -> None:
-        """Keep what the initializer added to the environment and the path, and the streams that it chose."""
+        """Keep what the initializer added or set, and the streams that it chose."""
+        limits = enumerate(zip(Place().limits, self.place.limits, strict=True))
+        self._own_limits = {position: now for position, (now, before) in limits if now != before}
+        warning_filters.own[:0] = [entry for entry in warnings.filters if entry not in self.place.filters]
         self._keep_streams()
         self._overrides.update(os.environ.items() - self.place.environ.items())
         self._added_paths = [entry for entry in sys.path if entry not in self.place.path]

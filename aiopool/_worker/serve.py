@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import marshal
 import math
@@ -10,10 +11,9 @@ import os
 import select
 import signal
 import socket
-import sys
 import traceback
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar, copy_context
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import copy_context
 from io import FileIO
 from time import perf_counter
 from types import CoroutineType, FrameType
@@ -21,12 +21,12 @@ from typing import Any, NoReturn
 
 from .. import _os
 from .._errors import contain, without_frames_of
-from .._transport import codec, copies, functions, heap, modules, protocol, segments
-from .._transport.exceptions import Raised
+from .._transport import call_settings, codec, copies, functions, generators, guards, heap, modules, protocol, segments
+from .._transport.exceptions import Raised, unwrap
 from .._transport.parcel import Parcel, Wire
 from .._transport.protocol import CANCELLED, LENGTH, RUNNING, STARTED, WANTED, Settings
 from .._transport.surroundings import Surroundings
-from . import context, own_globals
+from . import bodies, context, importlib_bootstrap, own_globals, tracker
 from .channel import Channel
 from .mirror import Mirror
 
@@ -45,10 +45,11 @@ class ProcessWorker(context.Worker):
         results, control = _os.private(FileIO(fds[3], "w")), _os.private(socket.socket(fileno=fds[4]))
         self._channel = heap.allocator = Channel(results, control)
         self._page = memoryview(self._channel.await_grant(False)[0]).cast("B").cast("d")
-        self._mirror = Mirror(self._channel, settings.overrides)
+        self._mirror = Mirror(self._channel, settings)
         self._incoming = select.poll()
         self._incoming.register(self._jobs, select.POLLIN)
         self._context = copy_context()  # What every job starts from.
+        self._own_settings: list[call_settings.Step] = []  # What the initializer made, and each job starts from.
         self._interruptible = False
         self._spoiled = False  # It must be replaced after the job in hand.
         self._untidy = False  # A job has left a view alive since we last collected garbage.
@@ -56,8 +57,10 @@ class ProcessWorker(context.Worker):
         modules.importing = self._off_the_clock
         signal.signal(protocol.INTERRUPT, self._interrupt)
         context.occupy_process(self)
-        if "numpy.random" in sys.modules:  # The `random` module reseeds itself after a fork.
-            sys.modules["numpy.random"].seed()
+        generators.reseed_globals()
+        importlib_bootstrap.report = self._report_imports
+        importlib_bootstrap.when_imported("decimal", self._mirror.follow_decimal)
+        importlib_bootstrap.when_imported(tracker.MODULE, functools.partial(tracker.forward, self._channel))
 
     def close(self) -> None:
         super().close()
@@ -68,6 +71,10 @@ class ProcessWorker(context.Worker):
 
     def cancelled(self) -> bool:
         return self._page[CANCELLED] == self._page[RUNNING]
+
+    def _report_imports(self, names: list[str]) -> None:
+        if not self._channel.results.closed:
+            self._channel.tell(protocol.IMPORTED, marshal.dumps(names))
 
     def wanted(self) -> bool:
         return bool(self._page[WANTED])
@@ -89,31 +96,37 @@ class ProcessWorker(context.Worker):
         finally:
             self._page[STARTED] = started + perf_counter() - began
 
-    def boot(self, initializer: Callable[[], object] | None) -> None:
+    def boot(self, initializers: Sequence[Callable[[], object]]) -> None:
+        importlib_bootstrap.flush()
         for name in self._settings.preload:  # Already done, unless the template failed to. Then this says why.
             modules.load(name)
 
         def call() -> None:
-            if initializer is not None and type(value := initializer()) is CoroutineType:
-                self.finish(value)
+            for initializer in initializers:
+                bodies.settle(initializer())
 
-        copies.keep_assigned(lambda: own_globals.initialize(call))
+        try:
+            copies.keep_assigned(lambda: own_globals.initialize(call))
+        finally:
+            guards.after_setup()
         self._mirror.keep_changes()
-        self._context = copy_context()
+        guards.standing += guards.current.guards
+        self._own_settings = call_settings.read(copy_context())
+        self._context = call_settings.without_settings(copy_context())
 
     def serve(self) -> None:
         own_globals.watch()
         while (message := self._receive()) is not None:
-            serial, surroundings, orders = message
+            serial, news, orders = message
             left = len(orders)
             for order in orders:
                 left -= 1
-                more = self._run(serial, surroundings, order, left > 0)
+                more = self._run(serial, news, order, left > 0)
                 if not self._mirror.place.is_current():
                     self._mirror.restore()
                 if not more:
                     break
-                serial, surroundings = serial + 1, None
+                serial, news = serial + 1, None
 
     def _receive(self) -> Any:
         deadline = perf_counter() + self._settings.spin
@@ -133,14 +146,15 @@ class ProcessWorker(context.Worker):
                 return message
         return None
 
-    def _run(self, serial: int, surroundings: Wire | None, order: Any, more: bool) -> bool:
+    def _run(self, serial: int, news: tuple[Wire, list[Any]] | None, order: Any, more: bool) -> bool:
         """Run one job and send its outcome. Returns whether we own the next job of the batch."""
         page, channel = self._page, self._channel
         start = page[STARTED] = perf_counter()
         page[RUNNING] = serial
-        if surroundings is not None:
-            self._mirror.adopt(Surroundings(*codec.unpack(surroundings)))
-        succeeded = True
+        if news is not None:
+            importlib_bootstrap.learn(news[1])
+            self._mirror.adopt(Surroundings(*codec.unpack(news[0])))
+        succeeded, self.rng = True, None
         try:
             try:
                 self._interruptible = True
@@ -153,9 +167,13 @@ class ProcessWorker(context.Worker):
             _end_forked_child(value.error if type(value) is Raised else None)
         end = perf_counter()
         wire: Wire = b""
+        if guards.current.guards or guards.standing:
+            succeeded = not generators.failed(value := guards.judge(value))
         if value is not None:
             try:
                 wire = codec.pack_plain(value) or codec.pack(value, Parcel(reply=True)).wire
+                if guards.standing:  # Packing reads the arrays in the result.
+                    unwrap(guards.judge(None))
             except BaseException as problem:
                 error_instead = codec.failure(f"pickle the job's result, a {type(value).__qualname__}", problem)
                 succeeded, wire = False, codec.pack(Raised(error_instead), Parcel(reply=True, remote=True)).wire
@@ -181,6 +199,8 @@ class ProcessWorker(context.Worker):
 
     def _call(self, target: str | int | None, arguments: Wire | list[Any], extras: Any) -> Any:
         try:
+            if self._own_settings:
+                call_settings.apply(self._own_settings)
             fn = None if extras is None else self._prepare(target, *extras)
             args: Any = arguments if isinstance(arguments, list) else codec.unpack(arguments)
             if target is None:
@@ -194,16 +214,15 @@ class ProcessWorker(context.Worker):
         value = fn(*args)
         return self.finish(value) if type(value) is CoroutineType else value
 
-    def _prepare(self, token: Any, resident: Wire | None, keep: bool, spares: Any, variables: Wire | None) -> Any:
+    def _prepare(self, token: Any, resident: Wire | None, keep: bool, spares: Any, steps: Wire | None) -> Any:
         self._channel.spares = spares
-        variable: ContextVar[Any]
-        for variable, value in codec.unpack(variables) if variables else ():
-            variable.set(value)
+        if steps is not None:
+            call_settings.apply(codec.unpack(steps))
         if resident is None or token in self.residents:
             return None
         if not keep:
             return codec.unpack(resident)
-        fn = self.residents[token] = copies.snapshot(lambda: codec.unpack(resident))
+        fn = self.residents[token] = guards.keep(lambda: copies.snapshot(lambda: codec.unpack(resident)))
         return fn
 
 

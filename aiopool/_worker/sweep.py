@@ -6,7 +6,6 @@ import functools
 import threading
 from collections.abc import Callable, MutableSequence
 from time import perf_counter
-from types import CoroutineType
 from typing import Any, cast
 
 from .. import _os
@@ -14,7 +13,7 @@ from .._scheduler import ranges
 from .._transport import functions, heap, reducers, segments
 from .._transport.parcel import Parcel
 from .._transport.segments import Lease
-from . import context
+from . import bodies, context
 
 _LEAST_TURN = 0.001  # Seconds that a runner keeps its worker, so that yielding never costs more than the work.
 _WORTH_MOVING = 0.001  # Seconds for a whole call: twenty times what it costs to move a thread.
@@ -98,10 +97,10 @@ class Sweep:
                     _os.move_away(cpus)
                     moves -= 1
                 cpus[row] = _os.current_cpu()
-            before = perf_counter()
+            worker.rng, before = None, perf_counter()
             try:
-                if type(value := fn(start, stop, *args)) is CoroutineType:
-                    worker.finish(value)
+                if (value := fn(start, stop, *args)) is not None:
+                    bodies.complete(value)
             except BaseException:
                 cells[ranges.STOP] = 1
                 raise

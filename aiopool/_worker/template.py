@@ -12,9 +12,9 @@ import socket
 import sys
 
 from .. import _os
-from .._transport import heap, protocol
+from .._transport import generators, heap, protocol
 from .._transport.protocol import Settings
-from . import chores, serve  # noqa: F401 (every worker's first job is a chore)
+from . import chores, importlib_bootstrap, serve  # noqa: F401 (every worker's first job is a chore)
 
 _OWNER_DIED = getattr(signal, "SIGUSR1", signal.SIGTERM)
 
@@ -135,11 +135,17 @@ def main() -> None:
     heap.sharing = False  # Only the owner may number arenas.
     gc.freeze()  # The collector has been off, as our own imports leave no garbage. The user's may.
     gc.enable()
+    sys.dont_write_bytecode = not settings.writes_bytecode
+    importlib_bootstrap.learn(settings.modules)
+    importlib_bootstrap.install()
     for name in settings.preload:
         _import(name)
+    reseeders = generators.find_all() if settings.preload else []
 
     template = _Template(channel)
     if (assignment := template.run()) is None:
         template.end_descendants()
         os._exit(0)
+    for reseed in reseeders:
+        reseed()
     serve.main(assignment[0], settings, assignment[1])

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Coroutine
+from contextvars import copy_context
 from typing import Any
 
 from .._errors import contain
-from .._transport import codec, copies
+from .._transport import call_settings, codec, copies, guards
 from .._transport.exceptions import Raised
 from .._transport.parcel import Parcel, Wire
 from . import context
@@ -63,6 +64,7 @@ _lodging = _Lodging()
 def visit(worker: context.Worker, fn: Callable[..., Any], *args: Any) -> Any:
     """Call ``fn`` as one of ``worker``'s jobs. Returns its result or a `Raised`."""
     before, context.here.worker = context.here.worker, worker
+    worker.rng = None
     try:
         return settle(fn(*args))
     except context.Interrupted:
@@ -88,10 +90,11 @@ def run_packed(
         return None
     try:
         args = codec.unpack(arguments)
+        steps, args = args
         if token is None:
             fn, args = args
         elif fn is None and resident is not None:
-            fn = copies.snapshot(lambda: codec.unpack(resident))
+            fn = guards.keep(lambda: copies.snapshot(lambda: codec.unpack(resident)))
             if token in alive:
                 _, fn = known.setdefault(token, (serial, fn))
     except Exception as problem:
@@ -99,9 +102,11 @@ def run_packed(
     else:
         assert fn is not None
         _lodging.worker.index = index
-        value = visit(_lodging.worker, fn, *args)
+        scope = copy_context()
+        scope.run(call_settings.apply, steps)
+        value = scope.run(visit, _lodging.worker, fn, *args)
     try:
-        parcel = codec.pack(value, Parcel(reply=True, remote=True))
+        parcel = codec.pack(guards.judge(value), Parcel(reply=True, remote=True))
     except Exception as problem:
         parcel = codec.pack(Raised(codec.failure("pickle the job's result", problem)), Parcel(reply=True, remote=True))
     return parcel.wire

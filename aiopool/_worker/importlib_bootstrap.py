@@ -1,0 +1,136 @@
+"""Imports in a worker process: they load the code that the caller has, and leave the caller's settings alone.
+
+`warnings` leaves out the frames of files whose names have the two words of this one's, as it has to here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import importlib.util
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import CodeType
+from typing import Any
+
+from .._errors import SerializationError
+from .._transport import call_settings, generators, heap, warning_filters
+from .._transport.code_versions import Record
+from . import import_arrays
+
+_records: dict[str, Record] = {}  # The caller's modules.
+_unreported: list[str] = []  # Those imported here that the caller has not heard of.
+report: Callable[[list[str]], None] | None = None  # Set once there is a channel to the caller.
+_after: dict[str, Callable[[Any], None]] = {}  # What to do with a module once it has been imported.
+
+
+def learn(records: Iterable[tuple[Any, ...]]) -> None:
+    _records.update((record[0], Record(*record)) for record in records)
+
+
+def when_imported(name: str, action: Callable[[Any], None]) -> None:
+    _after[name] = action
+    if name in sys.modules:
+        action(sys.modules[name])
+
+
+class _Loader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType | None:
+        record = _records[fullname]
+        with contextlib.suppress(OSError):
+            # Cached bytecode is told by the size and the second of an edit, which a quick second edit can repeat.
+            if not record.reloaded and self.get_data(self.path) == record.source:
+                return super().get_code(fullname)
+        return self.source_to_code(record.source or b"", self.path)
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        record = _records.get(name)
+        if record is None or record.file is None:
+            return None
+        if record.source is not None:
+            return importlib.util.spec_from_file_location(name, record.file, loader=_Loader(name, record.file))
+        with contextlib.suppress(OSError):
+            if os.stat(record.file).st_size != record.size:
+                raise SerializationError(
+                    f"{record.file} has changed since the caller imported {name}, so a worker would run other code. "
+                    "Reload the module with importlib.reload, or restart the program."
+                )
+        return None
+
+
+class _Importing(threading.local):
+    def __init__(self) -> None:
+        self.names: list[str] = []  # Outermost first.
+
+
+_importing = _Importing()
+_find_and_load: Callable[..., Any] = vars(sys.modules["_frozen_importlib"])["_find_and_load"]
+
+
+def _import(name: str, *args: Any) -> Any:
+    """Stands in for the function that both ``import`` and ``import_module`` call. Nothing public tells of their end."""
+    if name in sys.modules:
+        return _find_and_load(name, *args)
+    names = _importing.names
+    with contextlib.nullcontext() if names else _outermost():
+        names.append(name)
+        try:
+            module = _again(name, *args) if len(names) == 1 and name in _records else _find_and_load(name, *args)
+        finally:
+            names.pop()
+        _unreported.append(name)
+        if name in _after:
+            _after[name](module)
+    return module
+
+
+@contextlib.contextmanager
+def _outermost() -> Iterator[None]:
+    filters = list(warning_filters.in_effect())
+    import_arrays.reveal()
+    try:
+        with generators.globals_kept():
+            yield
+    finally:
+        import_arrays.hide()
+        warning_filters.own[:0] = [entry for entry in warning_filters.in_effect() if entry not in filters]
+        flush()
+
+
+def _again(name: str, *args: Any) -> Any:
+    """Import what the caller has imported. Its warnings were issued there, and its settings come from there."""
+    filters, show, context = list(warning_filters.in_effect()), warnings.showwarning, contextvars.copy_context()
+    warnings.simplefilter("ignore")
+    try:
+        return context.run(_find_and_load, name, *args)
+    finally:
+        warning_filters.replace(filters)
+        warnings.showwarning = show
+        for variable, value in call_settings.without_settings(context).items():
+            if variable.get(context) is not value:
+                variable.set(value)
+
+
+def flush() -> None:
+    """Tell the caller which modules we have, so that it knows which reloads concern us."""
+    if report is not None and _unreported:
+        names = _unreported.copy()
+        del _unreported[: len(names)]
+        report(names)
+
+
+def _allocate(nbytes: int) -> Any:
+    return import_arrays.allocate(nbytes, _importing.names[-1]) if _importing.names else None
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _Finder)
+    vars(sys.modules["_frozen_importlib"])["_find_and_load"] = _import
+    heap.for_imports = _allocate
