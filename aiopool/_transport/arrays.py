@@ -112,7 +112,7 @@ def _reduce_its_own_way(array: Array, parcel: Parcel) -> Any:
     parcel.spend(array.nbytes)
     if parcel.mode is not Mode.FROZEN:
         return NotImplemented
-    parcel.froze_writable |= array.flags.writeable
+    parcel.froze_writable |= bool(array.flags.num & _WRITEABLE)
     return _freeze, (_Reduced(array.__reduce_ex__(4)),)
 
 

@@ -18,7 +18,7 @@ def settle(value: Any) -> Any:
 
 def complete(value: Any) -> None:
     """See to it that the body of a `parallel_for`, which gave this, has run."""
-    if type(value := settle(value)) in (GeneratorType, AsyncGeneratorType):
+    if type(value := settle(value)) in (GeneratorType, AsyncGeneratorType) and value.__name__ != "<genexpr>":
         raise TypeError(f"fn must not be a generator: nothing would run the body of {value.__qualname__}")
 
 

@@ -1,6 +1,7 @@
 """A bad argument is refused at once, by name."""
 
 import asyncio
+import functools
 import subprocess
 import sys
 
@@ -98,3 +99,23 @@ def test_a_type_checker_infers_results_and_flags_wrong_arguments(tmp_path, pytes
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, check=False)
     flagged = {int(line.split(":")[1]) for line in done.stdout.splitlines() if ": error:" in line}
     assert flagged == {n for n, line in enumerate(TYPED.splitlines(), 1) if line.endswith("# wrong")}, done.stdout
+
+
+@pytest.mark.parametrize("name, good, bad", [("priority", 2, 2.0), ("timeout", 1, True), ("hint", (0, 1), (0, 1.0))])
+async def test_a_bad_option_is_refused_after_an_equal_good_one(pool, name, good, bad):
+    assert await pool.schedule(abs, -1, **{name: good}) == 1
+    with pytest.raises(TypeError, match=name):
+        await pool.schedule(abs, -1, **{name: bad})
+
+
+async def test_a_generator_as_a_body_is_refused_however_it_is_wrapped(pool):
+    def lazy(start, stop, out):
+        yield
+
+    class Lazy:
+        async def __call__(self, start, stop):
+            yield
+
+    for body in functools.partial(lazy, out=[]), lambda *block: lazy(*block, []), Lazy():
+        with pytest.raises(TypeError, match="fn must not be a generator"):
+            await pool.parallel_for(4, body)

@@ -134,3 +134,17 @@ async def test_without_memory_for_a_journal_items_go_alone(processes, monkeypatc
     monkeypatch.setattr(Journal, "allocate", refuse)
     assert await processes.map(identity, range(500), return_exceptions=True) == list(range(500))
     assert next(refusals) > 0
+
+
+@pytest.mark.parametrize("size", [5, 5000, 500_000])
+async def test_an_items_error_keeps_its_type_at_any_size_and_names_its_index(pool, size):
+    def check(index):
+        if index % 100 == 50:
+            raise ValueError(np.arange(size)) from KeyError(bytes(size))
+
+    errors = (await pool.map(check, range(300), return_exceptions=True))[50::100]
+    with pytest.raises(ValueError) as caught:
+        await pool.map(check, range(100))
+    for index, error in zip((50, 150, 250, 50), (*errors, caught.value), strict=True):
+        assert (type(error), len(error.args[0]), error.__cause__.args) == (ValueError, size, (bytes(size),))
+        assert error.__notes__ == [f"Raised by item {index} of aiopool's map."]

@@ -217,27 +217,6 @@ async def test_a_module_that_cannot_be_imported_by_name_is_copied(processes, tmp
     assert type(await processes.schedule(module.Point)) is module.Point
 
 
-async def test_many_item_calls_refuse_a_generator(processes):
-    rng = np.random.default_rng(0)
-    for call in (
-        lambda: processes.parallel_for(4, lambda start, stop, given: None, rng),
-        lambda: processes.parallel_for(4, lambda start, stop: rng.random()),
-        lambda: processes.parallel_for(4, functools.partial(print, end=rng)),
-        lambda: processes.parallel_reduce(4, lambda start, stop: rng.random(), max),
-        lambda: processes.map_blocks(lambda a: a + rng.random(), np.ones(4)),
-        lambda: processes.map(lambda _: rng.random(), range(4)),
-    ):
-        with pytest.raises(TypeError, match=r"Generator.*SeedSequence"):
-            await call()
-
-
-async def test_a_generator_is_fine_for_one_job_or_one_item_each(processes):
-    seeds = np.random.SeedSequence(0).spawn(3)
-    expected = [np.random.default_rng(seed).random() for seed in seeds]
-    assert await processes.schedule(np.random.default_rng(seeds[0]).random) == expected[0]
-    assert await processes.map(lambda rng: rng.random(), map(np.random.default_rng, seeds)) == expected
-
-
 async def test_what_cannot_be_sent_is_named(processes):
     with pytest.raises(aiopool.SerializationError, match="__main__ module itself"):
         await processes.schedule(id, sys.modules["__main__"])

@@ -80,7 +80,9 @@ def write_in_parallel_for(drive, array):
     def body(start, stop, a):
         a[...] = a
 
-    with pytest.raises(ValueError, match=r"read-only.*aiopool\.share.*map_blocks"):
+    # Sharing would not help an array that is read-only here too.
+    advice = r"\n.*aiopool\.share.*map_blocks" if array.flags.writeable else "$"
+    with pytest.raises(ValueError, match=f"read-only{advice}"):
         drive(lambda pool: pool.parallel_for(2, body, array))
 
 

@@ -113,3 +113,59 @@ def test_preloaded_module_may_make_shared_arrays(tmp_path):
                 assert await pool.schedule(lambda: aiopool.is_shared(aiopool.zeros(1)))
         """,
     )
+
+
+HIDDEN = {
+    "computed name": "def find(): return globals()['A'[0]]",
+    "past any limit": "L = [0] * 10_000 + [{'a': [[[A]]]}]\ndel A\ndef find(): return L[-1]['a'][0][0][0]",
+    "library object": "import queue\nQ = queue.Queue()\nQ.put(A)\ndef find(): return Q.queue[0]",
+}
+USES = "\ndef write(*_): find()[0] = 1\ndef read(*_): return float(find()[0])\ndef give(*_): return find()\n"
+
+
+@pytest.mark.parametrize("preload", [False, True])
+@pytest.mark.parametrize("way", HIDDEN)
+async def test_an_array_that_an_import_made_is_refused_however_it_is_reached(make_pool, make_module, way, preload):
+    module = make_module(HEADER + HIDDEN[way] + USES + "def other(n): return find().size + n")
+    pool = await make_pool("process", 1, preload=[module.__name__] * preload)
+    for fn in module.write, module.read, module.give:
+        for call in pool.schedule(fn), pool.map(fn, range(9)):
+            with pytest.raises(aiopool.SerializationError, match=f"shared array that {module.__name__} makes"):
+                await call
+        assert await pool.schedule(module.other, 1) == 2
+
+
+async def test_only_the_item_that_touches_such_an_array_fails(processes, make_module):
+    module = make_module(HEADER + HIDDEN["computed name"] + "\ndef job(n): return find()[0] if n == 700 else n")
+    results = await processes.map(module.job, range(1000), return_exceptions=True)
+    assert type(results.pop(700)) is aiopool.SerializationError
+    assert results == [*range(700), *range(701, 1000)]
+
+
+async def test_imports_may_fill_and_read_such_an_array(make_pool, make_module):
+    data = make_module(HEADER + "A[:] = 7\nN = 1")
+    derived = make_module(f"import {data.__name__} as data\nTOTAL = data.A.sum()")
+    pool = await make_pool("process", 1)
+    assert await pool.schedule(lambda name: __import__(name).N, data.__name__) == 1
+    assert await pool.schedule(lambda: derived.TOTAL) == 7
+
+
+@pytest.mark.parametrize("place", ["B", "DEEP['a']['b']['c']", "Holder.array", "holder.array"])
+async def test_an_array_that_is_assigned_after_the_import_is_refused(processes, make_module, place):
+    module = make_module(
+        f"""
+        import aiopool, numpy as np
+        class Holder: pass
+        DEEP, holder = {{"a": {{"b": {{}}}}}}, Holder()
+        {place} = np.zeros(1)
+        def share():
+            global B
+            {place} = aiopool.zeros(1)
+        def helper(): {place}[0] = 1
+        def job(): helper()
+        """
+    )
+    await processes.schedule(module.job)
+    module.share()
+    with pytest.raises(aiopool.SerializationError, match="names the shared array"):
+        await processes.schedule(module.job)
