@@ -1,4 +1,4 @@
-"""One block of `map_blocks`: calling the function, trimming the halo, and storing the result."""
+"""One block of `map_blocks`: giving the function its slices, and trimming the halo from its result."""
 
 from __future__ import annotations
 
@@ -7,64 +7,110 @@ from typing import Any
 
 import numpy as np
 
-from .._transport.arrays import Array
 from .bodies import settle
+from .kinds import CONVERTED, NDARRAYS, kind_of
+from .kinds.base import Axes, LabelledKind, is_instance
+from .output import Output
+
+# When the worker copies an input's slices before fn sees them. Plain numbers pickle quickly.
+NEVER, IF_READ_ONLY, ALWAYS = range(3)
 
 
-def cut(array: Array, axis: int, start: int, stop: int) -> Array:
-    return array[(slice(None),) * (axis % array.ndim) + (slice(start, stop),)]
+def _prepare(given: Any, axis: int, copying: int) -> Any:
+    """Return the slice that fn gets."""
+    if type(given) is list:  # Its own rows, between the saved rows of its halo.
+        given = NDARRAYS.concatenate(given, axis)
+    elif copying == ALWAYS or (copying and not all(buffer.flags.writeable for buffer in NDARRAYS.buffers(given))):
+        given = kind_of(given).copy(given)
+    if type(given) is not np.ndarray and isinstance(given, np.ndarray):
+        NDARRAYS.detach_attributes(given)
+    return given
 
 
-class Output:
-    """Where results go. ``array`` is ``None`` until the first block has shown its dtype and other axes."""
-
-    def __init__(self, array: Array | None, axis: int, length: int) -> None:
-        self.array, self._axis, self._length = array, axis, length
-        self._chosen = array is not None
-
-    def make_like(self, result: Array) -> None:
-        shape = list(result.shape)
-        shape[self._axis] = self._length
-        array = np.empty(shape, result.dtype)
-        if isinstance(result, np.ma.MaskedArray):
-            array = np.ma.masked_array(array, np.zeros(shape, bool))
-            vars(array)["_fill_value"] = vars(result)["_fill_value"]  # The public setter would cast a default.
-        self.array = array
-
-    def store(self, start: int, result: Array) -> None:
-        assert self.array is not None
-        place = cut(self.array, self._axis, start, start + result.shape[self._axis])
-        what = "out" if self._chosen else "the first block's result"
-        if place.shape != result.shape:
-            raise ValueError(
-                f"fn returned shape {result.shape} for the block at {start}, but {what} needs {place.shape}"
-            )
-        # Rounding to a narrower float is what its owner asked for. Wrapping an integer or cutting a string is not.
-        casting: Any = "same_kind" if self._chosen and place.dtype.kind in "fc" else "safe"
-        if not np.can_cast(result.dtype, place.dtype, casting):
-            raise TypeError(
-                f"fn returned {result.dtype} for the block at {start}, which cannot be cast safely to the "
-                f"{place.dtype} of {what}"
-            )
-        place[...] = result
+def _note_axes(value: Any, axis: int, sources: dict[LabelledKind, Axes]) -> None:
+    """Keep the axes of the first slice of each labelled kind, or of a later one if only that has labels."""
+    kind = kind_of(value)
+    if isinstance(kind, LabelledKind) and (kind not in sources or sources[kind].labels is None):
+        sources[kind] = kind.axes(value, axis)
 
 
-def _join(pieces: list[Array], axis: int) -> Array:
-    join: Callable[..., Array] = np.ma.concatenate if np.ma.isMaskedArray(pieces[0]) else np.concatenate
-    return join(pieces, axis).astype(pieces[0].dtype, copy=False)  # Joining makes the byte order native.
+def _convert(result: Any) -> Any:
+    if isinstance(result, tuple) and not all(np.isscalar(item) for item in result):
+        raise TypeError("fn's result is a tuple, but map_blocks makes one output. Stack its items, or return a list")
+    if type(result) is np.memmap:  # What it is joined into has no file.
+        return np.asarray(result)
+    return np.asanyarray(result) if isinstance(result, CONVERTED) else result
+
+
+def _labels(kind: LabelledKind, result: Any, axis: int, source: Axes | None) -> tuple[Any, bool]:
+    """Return a `Piece`'s ``labels`` and ``relabelled``."""
+    if (labels := kind.axes(result, axis).labels) is None:
+        return None, False
+    if source is None or source.labels is None:
+        return labels[:2], True
+    counted = _is_range(labels) and (labels.start, labels.step) == (0, 1)
+    if labels.equals(source.labels):  # By chance, if the input's own labels start over and fn has reset them.
+        return labels[:2], counted and labels.name is None and not _is_range(source.labels)
+    columns = [other for other in source.others if is_instance(other, "pandas", "Index")]
+    if any(name is not None and name in other for name in labels.names for other in columns):
+        return None, True  # As after set_index().
+    if not counted and _same_set(labels, source.labels):
+        raise ValueError(
+            "fn changed the order of its rows, which a block cannot do for the whole. Reorder the joined result instead"
+        )
+    return labels[:2], True
+
+
+def _is_range(labels: Any) -> bool:
+    return is_instance(labels, "pandas", "RangeIndex")
+
+
+def _same_set(one: Any, other: Any) -> bool:
+    comparable = one.dtype == other.dtype and one.nlevels == other.nlevels
+    return bool(comparable and one.isin(other).all() and other.isin(one).all())
 
 
 def compute(
-    fn: Callable[..., Any], axis: int, output: Output | None, start: int, stop: int, before: int, *inputs: Any
-) -> tuple[int, Array] | None:
-    """Run a block, whose inputs begin ``before`` rows ahead of ``start``. Returns its result unless that is stored."""
-    slices = [_join(piece, axis) if type(piece) is list else piece for piece in inputs]
-    result = np.asanyarray(settle(fn(*slices)))
-    length = slices[0].shape[axis]
+    fn: Callable[..., Any],
+    axis: int,
+    copying: tuple[int, ...],
+    output: Output | None,
+    start: int,
+    stop: int,
+    before: int,
+    *inputs: Any,
+) -> tuple[Any, ...] | None:
+    """Run a block, whose inputs begin ``before`` rows ahead of ``start``.
+
+    Unless the result is stored, returns the fields of a `Piece`, as a plain tuple pickles quickly.
+    """
+    slices = list(inputs)
+    sources: dict[LabelledKind, Axes] = {}
+    for position, given in enumerate(inputs):
+        when = copying[position]
+        if type(given) is not np.ndarray or when == ALWAYS or (when and not given.flags.writeable):
+            slices[position] = _prepare(given, axis, when)
+            _note_axes(slices[position], axis, sources)
+    length = slices[0].shape[axis]  # Before fn can change it.
+    result = settle(fn(*slices))
+    if type(result) is not np.ndarray:
+        result = _convert(result)
+        if isinstance(kind := kind_of(result, "fn's result"), LabelledKind):
+            place = kind.find_axis(result, axis, sources.get(kind))
+            if place is None or result.shape[place] != length:
+                raise _wrong_shape(result, axis, length, ", which lacks the axis that was cut" * (place is None))
+            labels = _labels(kind, result, place, sources.get(kind))
+            return start, kind.cut(result, place, before, before + stop - start), place, *labels
     if not -result.ndim <= axis < result.ndim or result.shape[axis] != length:
-        raise ValueError(f"fn must return length {length} along axis {axis}, like its input, not shape {result.shape}")
-    result = cut(result, axis, before, before + stop - start)
-    if output is None or output.array is None:
-        return start, result
-    output.store(start, result)
+        raise _wrong_shape(result, axis, length)
+    result = NDARRAYS.cut(result, axis, before, before + stop - start)
+    if output is None or not output.takes_directly(result):
+        return start, result, axis % result.ndim
+    output.write(start, result)
     return None
+
+
+def _wrong_shape(result: Any, axis: int, length: int, remark: str = "") -> ValueError:
+    return ValueError(
+        f"fn must return length {length} along axis {axis}, like its input, not shape {result.shape}{remark}"
+    )

@@ -214,3 +214,85 @@ async def test_two_maps_of_one_file_are_the_same_data(pool, tmp_path, shift):
     out = np.memmap(tmp_path / "link", values.dtype, "r+", offset=shift * values.itemsize)
     await pool.map_blocks(lambda block: window_sum(block, 0, 1), source, out=out, halo=1)
     assert np.array_equal(out, window_sum(values[: 1000 - shift], 0, 1))
+
+
+def centre_then_sum(block):
+    block -= 7
+    return window_sum(block, 0, 2)
+
+
+@pytest.fixture(params=["ordinary", "shared", "memmap", "masked"])
+def make_values(request, tmp_path):
+    """Makes a writable array in each kind of memory. A fixture's own value would outlive the check for leaks."""
+
+    async def make():
+        values = np.random.default_rng(0).integers(0, 1000, 200)
+        if request.param == "memmap":
+            values.tofile(tmp_path / "values")
+            return np.memmap(tmp_path / "values", values.dtype, "r+")
+        if request.param == "masked":
+            return np.ma.masked_greater(await aiopool.share(values), 990, copy=False)
+        return await aiopool.share(values) if request.param == "shared" else values
+
+    return make
+
+
+async def test_fn_may_change_slices_that_other_blocks_overlap(pool, make_values):
+    def difference(left, right):
+        right -= left
+        left[...] = 0
+        return right
+
+    values = await make_values()
+    original = values.copy()
+    result = await pool.map_blocks(centre_then_sum, values, halo=2)
+    assert result.tolist() == centre_then_sum(original.copy()).tolist()
+    result = await pool.map_blocks(difference, values[:-1], values[1:])
+    assert result.tolist() == (original[1:] - original[:-1]).tolist()
+    result = await pool.map_blocks(difference, values, values[::-1])
+    assert result.tolist() == (original[::-1] - original).tolist()
+    assert values.tolist() == original.tolist()
+
+
+async def test_fn_may_change_slices_that_out_overlaps(pool, make_values):
+    def negate(block):
+        block *= -1
+        return block
+
+    values = await make_values()
+    for fn, source, out, halo in [
+        (centre_then_sum, values, values, 2),
+        (centre_then_sum, values[:-3], values[3:], 2),
+        (negate, values, values, 0),
+        (negate, values[:-1], values[1:], 0),
+    ]:
+        expected = fn(source.copy())
+        await pool.map_blocks(fn, source, out=out, halo=halo)
+        assert out.tolist() == expected.tolist()
+
+
+async def test_fn_may_change_a_slice_without_a_halo(pool, make_values):
+    values = await make_values()
+    expected = (values + 1).tolist()
+    assert (await pool.map_blocks(lambda block: np.add(block, 1, out=block), values)).tolist() == expected
+
+
+async def test_fn_may_change_windows_that_overlap_each_other(pool):
+    def total(windows):
+        sums = windows.sum(1)
+        windows[...] = 0
+        return sums
+
+    windows = np.lib.stride_tricks.sliding_window_view(np.arange(100), 3, writeable=True)
+    expected = windows.sum(1)
+    assert np.array_equal(await pool.map_blocks(total, windows), expected)
+
+
+@pytest.mark.parametrize("kind", ["thread"])
+async def test_threads_copy_no_slice_that_is_safe_as_it_is(pool):
+    def are_views(*blocks):
+        return np.full(len(blocks[0]), all(np.shares_memory(block, points) for block in blocks))
+
+    points = np.zeros((100, 2))
+    assert (await pool.map_blocks(are_views, points[:, 0], points[:, 1], points)).all()
+    assert (await pool.map_blocks(are_views, np.broadcast_to(points, points.shape), halo=1)).all()
