@@ -219,6 +219,7 @@ async def test_frames_that_do_not_belong_together_are_refused(pool, pd):
         (lambda d: d.sum(axis=0), [frame], ValueError, "lacks the axis that was cut"),
         (lambda d: d.sort_values(0), [frame], ValueError, "order of its rows"),
         (lambda a: pd.Series(a, np.arange(len(a))), [numbers(ROWS)], ValueError, "labelled every block"),
+        (lambda a: pd.DataFrame({"id": a}).set_index("id"), [np.arange(ROWS) % 4], ValueError, "labelled every block"),
         (lambda a, b: a + b, [frame, frame[::-1]], ValueError, r"arrays\[1\] and arrays\[0\] have different labels"),
     ]:
         with pytest.raises(error, match=text):

@@ -83,7 +83,8 @@ class Frames(LabelledKind):
         if len(pieces) == 1:
             return first
         counted = labels_start_over(pieces) and all(isinstance(piece.labels, pandas.RangeIndex) for piece in pieces)
-        if not counted:
+        # set_index() makes a named RangeIndex of a column that happens to count up, and that count does start over.
+        if not counted or pieces[0].labels.name is not None:
             refuse_repeated_labels(pieces)
         attrs = first.attrs
         for piece in pieces:
