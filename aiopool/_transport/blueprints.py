@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from . import copies, enums, functions, hints, modules, singletons
+from . import copies, enums, functions, hints, markers, modules, singletons
 
 _reduce = cloudpickle.Pickler(io.BytesIO()).reducer_override
 
@@ -115,6 +115,8 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
         home = str(scope.get("__name__"))
         if home in sys.stdlib_module_names or home.startswith("namedtuple_"):
             return
+        if code.dynamic or code.introspects or code.patched or getattr(fn, "__type_params__", None):
+            raise _Changeable  # cloudpickle would lose what these need.
         held = functions.bound_values(fn)
         generated = fn.__code__.co_qualname.startswith("__create_fn__")  # By dataclasses.
         if not generated and not all(type(value) in _ATOMS or isinstance(value, type) for value in held):
@@ -134,11 +136,13 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
 def _has_a_life_of_its_own(value: Any) -> bool:
     """Return whether something that a class refers to may change, or may be compared by identity with a global."""
     kind = type(value)
+    if kind.__module__ != "dataclasses" and markers.is_marker_class(kind):
+        return True
     if kind is MethodType or kind is BuiltinFunctionType:
         return not (value.__self__ is None or isinstance(value.__self__, ModuleType | type))
     if kind in _KNOWN_BY_NAME:
         return kind in hints.PARTS or not modules.importable(value.__module__)
-    if kind is object or kind is functools.partial or hasattr(kind, "__array_interface__"):
+    if kind is functools.partial or hasattr(kind, "__array_interface__"):
         return True
     return not (issubclass(kind, type | enum.Enum) or modules.is_library(kind.__module__))
 
@@ -192,6 +196,7 @@ def _draw(cls: type, refer: _Refer) -> Blueprint | None:
 
 
 _latest: dict[tuple[str, str], Blueprint] = {}  # By name, so that a class that is defined again replaces the old one.
+modules.on_forget.append(_latest.clear)
 
 
 def blueprint(cls: type, refer: _Refer) -> Blueprint | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from .._errors import PoolError, SerializationError, caused, describe
 from .._imports import late
-from . import exceptions, heap, reducers, segments
+from . import copies, exceptions, followups, heap, introspection, reducers, segments
 from .parcel import SLOT_THRESHOLD, Mode, Parcel, Wire
 from .segments import Lease
 
@@ -105,12 +105,19 @@ def pack(value: object, parcel: Parcel, limit: int = PIPE_LIMIT) -> Parcel:
         pickler = _Pickler()
     pickler.parcel, parts = parcel, pickler.parts
     try:
-        pickler.dump(value)
+        try:
+            pickler.dump(value)
+            if (copied := parcel.memo.get(followups.KEY)) and (copied.optional or copied.mentions):
+                followups.write(pickler, introspection.required(copied), introspection.optional(copied))
+        except Exception as problem:
+            _blame_class(problem, parcel)
+            raise
         stream: bytes | tuple[int, int] = parts[0]
         if len(parts) > 1 or len(stream) > limit:
             stream = _spill(parts, parcel, limit)
     finally:
         del pickler.parcel
+        parcel.memo.pop(followups.KEY, None)
         parts.clear()
         pickler.clear_memo()
     if type(stream) is bytes and len(stream) < 4096:  # Clearing a memo that has once been large stays slow.
@@ -120,6 +127,20 @@ def pack(value: object, parcel: Parcel, limit: int = PIPE_LIMIT) -> Parcel:
     else:
         parcel.wire = stream  # type: ignore[assignment]
     return parcel
+
+
+def _blame_class(problem: Exception, parcel: Parcel) -> None:
+    """Raise an error that names the copied class that has this problem, if one has. Pickle does not say."""
+    for cls in reversed(followups.copied(parcel).classes):
+        pickler = _Pickler()
+        pickler.parcel = Parcel(
+            parcel.mode, budget=parcel.budget, reply=parcel.reply, remote=parcel.remote, originals=parcel.originals
+        )
+        try:
+            pickler.dump(cls)
+        except Exception as again:
+            if describe(again) == describe(problem):
+                raise copies.refusal(cls.__qualname__, problem) from problem
 
 
 def _spill(parts: list[Any], parcel: Parcel, limit: int) -> bytes | tuple[int, int]:
@@ -152,7 +173,7 @@ def unpack(wire: Wire) -> Any:
 
 def _unpack(wire: Wire) -> Any:
     if isinstance(wire, bytes):
-        return pickle.loads(wire)
+        return followups.load(wire) if wire[-1:] == followups.END else pickle.loads(wire)
     leases = hold(wire)
     stream, _, buffers = wire
     views = []
@@ -163,7 +184,7 @@ def _unpack(wire: Wire) -> Any:
         views.append(view if length > 0 else view.toreadonly())
     data = stream if isinstance(stream, bytes) else memoryview(segments.held(stream[0])).cast("B")[: stream[1]]
     try:
-        return pickle.loads(data, buffers=views)
+        return followups.load(data, views) if data[-1:] == followups.END else pickle.loads(data, buffers=views)
     finally:
         leases.clear()
 

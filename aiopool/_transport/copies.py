@@ -9,6 +9,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from .._errors import describe
+from . import introspection
+
 _Attributes = dict[str, Any]
 _ABSENT = object()
 _HOOK = "__init_subclass__"
@@ -36,10 +39,18 @@ class _Copy:
 
 class _Loading(threading.local):
     classes: list[type] | None = None
+    steps: list[Callable[[], object]] | None = None
 
 
 _copies: weakref.WeakKeyDictionary[type, _Copy] = weakref.WeakKeyDictionary()
 _loading = _Loading()
+
+
+def refusal(name: str, problem: Exception) -> TypeError:
+    return TypeError(
+        f"the class {name} cannot be copied to another process ({describe(problem)}). "
+        "Move it into a module that workers can import"
+    )
 
 
 def add(cls: type) -> None:
@@ -84,6 +95,14 @@ def fill_class(cls: type, contents: Any) -> None:
     fixed, _, live, reply = contents
     if (copy := _copies.get(cls)) is None or (reply and copy.fixed.data is not None):
         return
+    try:
+        _refresh(cls, copy, fixed, live)
+    except Exception as problem:
+        raise refusal(cls.__qualname__, problem) from problem
+    introspection.publish(cls)
+
+
+def _refresh(cls: type, copy: _Copy, fixed: Any, live: _Attributes) -> None:
     copy.vacate(cls)
     if _loading.classes is not None:
         _loading.classes.append(cls)
@@ -112,8 +131,8 @@ def keep_assigned(initializer: Callable[[], object]) -> None:
 class _Snapshot:
     """A callable that finds its classes as it last left them, whatever other calls have brought since."""
 
-    def __init__(self, fn: Callable[..., Any], classes: list[type]) -> None:
-        self._fn = fn
+    def __init__(self, fn: Callable[..., Any], classes: list[type], steps: list[Callable[[], object]]) -> None:
+        self._fn, self._steps = fn, steps
         self._classes = [(cls, _copies[cls]) for cls in dict.fromkeys(classes)]
         self.saved: dict[type, tuple[_Attributes, _Fixed]] = {}  # For those that it does not hold.
         for _, copy in self._classes:
@@ -123,6 +142,8 @@ class _Snapshot:
         for cls, copy in self._classes if self.saved else ():
             if (saved := self.saved.pop(cls, None)) is not None:
                 self._restore(cls, copy, *saved)
+        for step in self._steps:
+            step()
         return self._fn(*args)
 
     def _restore(self, cls: type, copy: _Copy, attributes: _Attributes, fixed: _Fixed) -> None:
@@ -136,11 +157,18 @@ class _Snapshot:
         copy.fixed, copy.holder = fixed, weakref.ref(self)
 
 
+def repeat_for_snapshot(step: Callable[[], object]) -> None:
+    """If a snapshot is being unpacked, have it take this step before each call, as other calls undo it."""
+    if _loading.steps is not None:
+        _loading.steps.append(step)
+
+
 def snapshot(unpack: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
     """Unpack a callable that this worker is to keep."""
     classes = _loading.classes = []
+    steps = _loading.steps = []
     try:
         fn = unpack()
     finally:
-        _loading.classes = None
-    return _Snapshot(fn, classes) if classes else fn
+        _loading.classes = _loading.steps = None
+    return _Snapshot(fn, classes, steps) if classes or steps else fn

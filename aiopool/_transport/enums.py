@@ -32,7 +32,7 @@ def take_apart(cls: Any, reduced: Any) -> Any:
     if synonyms := [(value, member._name_) for value, member in known if value != member._value_]:
         attributes[_SYNONYMS] = synonyms
     members = {name: (member._value_, _contents(member)) for name, member in cls.__members__.items()}
-    outline = type(cls), cls.__name__, cls.__bases__, cls.__module__, cls.__qualname__, members
+    outline = type(cls), cls.__name__, cls.__bases__, cls.__module__, cls.__qualname__, members, reduced[1][5]
     return _make, outline, (attributes, (slots, reduced[5])), None, None, _fill
 
 
@@ -51,7 +51,9 @@ def _contents(member: Any) -> tuple[Any, ...]:
     return () if kind.__reduce__ is object.__reduce__ else tuple(kind.__reduce__(member)[1])
 
 
-def _make(meta: Any, name: str, bases: tuple[type, ...], module: str, qualname: str, members: dict[str, Any]) -> Any:
+def _make(
+    meta: Any, name: str, bases: tuple[type, ...], module: str, qualname: str, members: dict[str, Any], tracker: str
+) -> Any:
     def new(cls: Any, key: Any) -> Any:
         value, contents = members[key if type(key) is str else key[0]]  # A tuple's members get theirs in a tuple.
         member = cls._member_type_.__new__(cls, *contents)
@@ -63,8 +65,11 @@ def _make(meta: Any, name: str, bases: tuple[type, ...], module: str, qualname: 
     for key, value in (own | {key: key for key in members}).items():
         namespace[key] = value
     cls = meta(name, bases, namespace)
-    del cls.__init__
-    return cls
+    for scaffold in "__init__", "__new_member__", "_new_member_", "_use_args_":  # A subclass would inherit them.
+        if scaffold in vars(cls):
+            delattr(cls, scaffold)
+    # As for other classes, so that what a job pickles with cloudpickle loads as the caller's class.
+    return modules.load("cloudpickle.cloudpickle")._lookup_class_or_track(tracker, cls)
 
 
 def _fill(cls: Any, state: tuple[dict[str, Any], tuple[Any, Callable[..., object]]]) -> None:

@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from . import modules
+from . import followups, introspection, modules, signatures
 from .parcel import UNSET, Parcel
 
 _CACHE_SIZE = 4096
 _SCOPE_KEYS = ("__name__", "__package__", "__file__")
 _SEES_ALL_GLOBALS = frozenset({"globals", "eval", "exec"})
-_LOADS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
+_LOADS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL"})
 LEAVES = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes)))  # They refer to nothing else.
 _DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _INLINE = "="  # Starts an address that holds the whole function.
@@ -33,6 +33,9 @@ class Code(NamedTuple):
     attributes: frozenset[str]  # Every name that it mentions, attributes included.
     imports: frozenset[str]  # The modules of its own import statements, with a dot for each relative level.
     foreign: bool  # It needs more of its globals than the builtins.
+    dynamic: bool  # It can reach globals without naming them.
+    introspects: frozenset[str]  # What it mentions of `introspection.WORDS`.
+    patched: bool  # It has constants that no compiler makes. They are not in `data`, and travel on every call.
 
 
 _codes: dict[int, tuple[CodeType, Code]] = {}  # By id, as hashing a code object is slow.
@@ -53,11 +56,46 @@ def examine(code: CodeType) -> Code:
         writes = frozenset(step.argval for step in steps if step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"))
         attributes = frozenset(name for inner in _nested(code) for name in inner.co_names)
         imports = frozenset(_imports(steps))
-        foreign = bool(writes or reads.keys() - vars(builtins).keys() or reads.keys() & _SEES_ALL_GLOBALS)
+        if dynamic := not _SEES_ALL_GLOBALS.isdisjoint(reads):
+            reads |= dict.fromkeys(_names_in_strings(code, steps, evaluated="eval" in reads or "exec" in reads))
+        foreign = bool(writes or dynamic or reads.keys() - vars(builtins).keys())
+        patched = not _is_literal(code)
+        data = marshal.dumps(_with_constants(code, None) if patched else code)
+        traits = foreign, dynamic, attributes & introspection.WORDS, patched
         if len(_codes) >= _CACHE_SIZE:
             _codes.clear()
-        entry = _codes[id(code)] = code, Code(marshal.dumps(code), tuple(reads), writes, attributes, imports, foreign)
+        entry = _codes[id(code)] = code, Code(data, tuple(reads), writes, attributes, imports, *traits)
     return entry[1]
+
+
+def _names_in_strings(code: CodeType, steps: list[dis.Instruction], evaluated: bool) -> Iterator[str]:
+    """Yield the globals that ``globals()["name"]`` or ``eval("name + 1")`` may stand for."""
+    loaded = [step.argval for step in steps if step.opname == "LOAD_CONST"]
+    for constant in loaded:
+        for text in constant if type(constant) in (tuple, frozenset) else (constant,):
+            if type(text) is str and evaluated:
+                own = (*code.co_varnames, "__builtins__")
+                yield from (name for name in introspection.IDENTIFIER.findall(text) if name not in own)
+            elif type(text) is str and text.isidentifier() and text != "__builtins__":
+                yield text
+
+
+def _is_literal(value: Any) -> bool:
+    """Marshal refuses other constants or, if they have a buffer, turns them into bytes."""
+    kind = type(value)
+    if kind is CodeType or kind is tuple or kind is frozenset:
+        return all(map(_is_literal, value.co_consts if kind is CodeType else value))
+    return id(kind) in LEAVES or value is ... or (kind is slice and sys.hexversion >= 0x030E0000)
+
+
+def _constants(code: CodeType) -> list[Any]:
+    return [_constants(value) if type(value) is CodeType else value for value in code.co_consts]
+
+
+def _with_constants(code: CodeType, constants: list[Any] | None) -> CodeType:
+    pairs = zip(code.co_consts, constants or [None] * len(code.co_consts), strict=True)
+    values = [_with_constants(old, new) if type(old) is CodeType else new for old, new in pairs]
+    return code.replace(co_consts=tuple(values))
 
 
 def _imports(steps: list[dis.Instruction]) -> Iterator[str]:
@@ -101,6 +139,16 @@ def forget_addresses() -> None:
     modules.forget_verdicts()
 
 
+def follow_registry() -> None:
+    """Notice calls of ``cloudpickle.register_pickle_by_value`` and of its opposite."""
+    if (module := sys.modules.get("cloudpickle.cloudpickle")) is not None:
+        # Its public accessor makes a copy. The set is missing while another thread imports the module.
+        registry = getattr(module, "_PICKLE_BY_VALUE_MODULES", modules.registry_seen)
+        if registry != modules.registry_seen:
+            modules.see_registry(registry.copy())
+            forget_addresses()
+
+
 @functools.lru_cache(_CACHE_SIZE)
 def at_address(address: str) -> Any:
     if address.startswith(_INLINE):
@@ -128,7 +176,7 @@ class _Form(NamedTuple):
     code: Code
     module: str | None  # The module whose globals it uses in a worker, if those are not copied.
     data: bytes
-    address: str
+    address: str | None  # None if more than `data` has to travel.
 
 
 _forms: dict[int, _Form] = {}  # By the id of the code, which the key keeps alive.
@@ -141,10 +189,11 @@ def _form(fn: FunctionType) -> _Form:
         code, scope = examine(fn.__code__), fn.__globals__
         module = scope["__name__"] if _names_globals(fn, code) and uses_own_module(fn) else None
         blank = {name: scope.get(name) for name in _SCOPE_KEYS}
-        data = pickle.dumps((code.data, module, blank, key[2:], _annotations(fn)))
+        data = pickle.dumps((code.data, module, blank, key[2:]))
+        address = None if code.patched or code.introspects else _INLINE + data.decode("latin-1")
         if len(_forms) >= _CACHE_SIZE:
             _forms.clear()
-        form = _forms[id(key[0])] = _Form(key, code, module, data, _INLINE + data.decode("latin-1"))
+        form = _forms[id(key[0])] = _Form(key, code, module, data, address)
     return form
 
 
@@ -165,7 +214,7 @@ def reduce_function(fn: FunctionType, parcel: Parcel) -> Any:
     if fn.__code__ is _DISPATCHER:  # Its closure holds weak references.
         return functools.singledispatch, (vars(fn)["__wrapped__"],), dict(vars(fn)["registry"]), None, None, _register
     form, memo, extras = _form(fn), parcel.memo, _extras(fn)
-    scope = cells = values = contents = None
+    scope = cells = values = contents = others = constants = None
     carried: list[Any] = []
     # Pickle's memo makes the functions of one scope share this dict, and closures share the lists below.
     if form.module is None and _names_globals(fn, form.code):
@@ -175,6 +224,10 @@ def reduce_function(fn: FunctionType, parcel: Parcel) -> Any:
         if parcel.originals:
             _undo_initializer(values, parcel.originals.get(id(names), {}))
         carried += values.values()
+        if form.code.dynamic:
+            others = introspection.other_globals(names)
+            for name in form.code.reads:
+                others.pop(name, None)
     if fn.__closure__:
         cells = [memo.setdefault(id(cell), []) for cell in fn.__closure__]
         contents = cell_values(fn)
@@ -184,10 +237,14 @@ def reduce_function(fn: FunctionType, parcel: Parcel) -> Any:
     if id(ModuleType) in kinds:
         packages = [value.__name__ for value in carried if type(value) is ModuleType]
         submodules = [name for package in packages for name in _submodules(package, form.code.attributes)]
-    state = values, contents, submodules, extras
-    if extras is None and kinds <= LEAVES:
-        return _make, (form.data, scope, cells, state)
-    return _make, (form.data, scope, cells), state, None, None, _fill  # In two steps, as it may refer to itself.
+    if form.code.patched:
+        constants = _constants(fn.__code__)
+    if form.code.introspects:
+        followups.copied(parcel).mentions |= form.code.introspects
+    state, hints = (values, contents, submodules, extras, others, constants), signatures.pack(fn, parcel)
+    if extras is None and constants is None and kinds <= LEAVES:
+        return _make, (form.data, scope, cells, hints, state)
+    return _make, (form.data, scope, cells, hints), state, None, None, _fill  # In two steps, as it may refer to itself.
 
 
 def _register(dispatcher: Any, registry: dict[type, Any]) -> None:
@@ -219,14 +276,6 @@ def bound_values(fn: FunctionType) -> list[Any]:
     return [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values(), *cell_values(fn).values()]
 
 
-def _annotations(fn: FunctionType) -> dict[str, Any]:
-    """Return those that libraries such as pydantic and singledispatch may read, without dragging classes along."""
-    try:
-        return {name: kind for name, kind in fn.__annotations__.items() if is_light(kind)}
-    except NameError:  # From Python 3.14 they are evaluated here, and may name what only type checkers import.
-        return {}
-
-
 def is_light(annotation: object) -> bool:
     return type(annotation) is str or (type(annotation) is type and annotation.__module__ == "builtins")
 
@@ -250,9 +299,13 @@ def _read_form(data: bytes) -> tuple[Any, ...]:
 
 
 def _make(
-    form: bytes, scope: dict[str, Any] | None = None, cells: list[list[CellType]] | None = None, state: Any = None
+    form: bytes,
+    scope: dict[str, Any] | None = None,
+    cells: list[list[CellType]] | None = None,
+    hints: bytes | None = None,
+    state: Any = None,
 ) -> FunctionType:
-    code, module, blank, labels, annotations = _read_form(form)
+    code, module, blank, labels = _read_form(form)
     if module is not None:
         scope = vars(modules.load(module))
     elif not scope:
@@ -266,15 +319,19 @@ def _make(
         closure = tuple([holder[0] for holder in cells])
     fn = FunctionType(code, scope, None, None, closure)
     fn.__name__, fn.__qualname__, fn.__module__, fn.__doc__ = labels
-    if annotations:
-        fn.__annotations__ = dict(annotations)
+    if hints:
+        fn.__annotations__ = dict(signatures.read(hints))
     if state is not None:
         _fill(fn, state)
     return fn
 
 
 def _fill(fn: FunctionType, state: Any) -> None:
-    values, contents, submodules, extras = state
+    values, contents, submodules, extras, others, constants = state
+    if constants:
+        fn.__code__ = _with_constants(fn.__code__, constants)
+    if others:
+        introspection.add_other_globals(fn.__globals__, others)
     if extras:
         fn.__defaults__, fn.__kwdefaults__, fn.__dict__ = extras
     if contents:
@@ -286,6 +343,11 @@ def _fill(fn: FunctionType, state: Any) -> None:
         fn.__globals__.update(values)
         if on_copy is not None:
             on_copy(fn)
+
+
+def reduce_cached_property(attribute: functools.cached_property[Any], parcel: Parcel) -> Any:
+    """Before Python 3.12 it holds a lock, which cannot be pickled."""
+    return type(attribute), (attribute.func,), {"attrname": attribute.attrname}
 
 
 def reduce_cached(wrapper: Any, parcel: Parcel) -> Any:
@@ -305,8 +367,3 @@ def _import_cached(address: str, fn: FunctionType) -> Any:
 
 def _make_cached(fn: FunctionType, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(fn)
-
-
-def reduce_cached_property(attribute: functools.cached_property[Any], parcel: Parcel) -> Any:
-    """Before Python 3.12 it holds a lock, which cannot be pickled."""
-    return type(attribute), (attribute.func,), {"attrname": attribute.attrname}

@@ -8,12 +8,12 @@ import os
 import pickle
 import sys
 import weakref
-from collections.abc import Callable
 from contextvars import Context, ContextVar
 from typing import Any
 
 from .._imports import late
-from . import copies, functions, modules
+from . import copies, followups, functions, modules
+from .followups import Step
 from .parcel import Parcel
 
 _Token = tuple[bytes, int]  # The process that first sent the object, and a serial number.
@@ -33,6 +33,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_become_another_process)
 
 
+def process() -> bytes:
+    """Return what tells this process from every other."""
+    return _me
+
+
 def reduce_class(cls: type, parcel: Parcel) -> Any:
     if modules.has_name(cls):
         return NotImplemented
@@ -40,15 +45,17 @@ def reduce_class(cls: type, parcel: Parcel) -> Any:
     if token is not None and parcel.reply and token[0] != _me:
         return _known_class, (token, cls.__qualname__)
     blueprints = _blueprints()
+    if cls.__module__ != "builtins":
+        followups.copied(parcel).classes.append(cls)
     if not parcel.reply and (plan := blueprints.blueprint(cls, _refer)) is not None:
         live = {name: vars(cls)[name] for name in plan.live}
         contents: Any = plan.fixed, plan.needs, live, False
         if not functions.LEAVES.issuperset(map(id, map(type, live.values()))):
-            early = _Step(copies.fill_class, cls, (plan.fixed, plan.needs, copies.essentials(cls, live), False))
+            early = Step(copies.fill_class, cls, (plan.fixed, plan.needs, copies.essentials(cls, live), False))
             contents = plan.fixed, early, live, False
         return (
             _adopt_class,
-            (token or _token(cls), plan.skeleton, plan.bases, plan.primer),
+            (token or _token(cls), cls.__qualname__, plan.skeleton, plan.bases, plan.primer),
             contents,
             None,
             None,
@@ -59,19 +66,10 @@ def reduce_class(cls: type, parcel: Parcel) -> Any:
         return reduced
     make, arguments, state, _, _, fill = reduced
     essentials = copies.essentials(cls, state[0])
-    first = _Step(copies.prime_class, cls, essentials) if essentials else None
+    # A class's attributes may hold its instances, which need its essentials beforehand.
+    first = Step(copies.prime_class, cls, essentials) if essentials else None
     contents = first, ((fill, state, ()), (), {}, parcel.reply)
-    return _adopt_class, (_token(cls), (make, arguments)), contents, None, None, _fill_after
-
-
-class _Step:
-    """Is unpickled as a call. A class's attributes may hold its instances, which need its essentials beforehand."""
-
-    def __init__(self, fn: Callable[..., None], *args: object) -> None:
-        self._call = fn, args
-
-    def __reduce__(self) -> Any:
-        return self._call
+    return _adopt_class, (_token(cls), cls.__qualname__, (make, arguments)), contents, None, None, _fill_after
 
 
 def _fill_after(cls: type, contents: Any) -> None:
@@ -102,12 +100,15 @@ def _known_class(token: _Token, name: str) -> type:
     return cls
 
 
-def _adopt_class(token: _Token, skeleton: Any, bases: object = None, primer: bytes = b"") -> type:
+def _adopt_class(token: _Token, name: str, skeleton: Any, bases: object = None, primer: bytes = b"") -> type:
     cls = _classes.get(token)
     if cls is None:
-        make, arguments = pickle.loads(skeleton) if type(skeleton) is bytes else skeleton
-        with copies.without_hooks(arguments[2]):
-            cls = _classes[token] = make(*arguments)
+        try:
+            make, arguments = pickle.loads(skeleton) if type(skeleton) is bytes else skeleton
+            with copies.without_hooks(arguments[2]):
+                cls = _classes[token] = make(*arguments)
+        except Exception as problem:
+            raise copies.refusal(name, problem) from problem
         _tokens[cls] = token
         copies.add(cls)
         if primer:

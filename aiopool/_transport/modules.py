@@ -18,6 +18,15 @@ _verdicts: dict[str, tuple[ModuleType, bool]] = {}
 # A worker process replaces this, to keep imports off the clock of a job's timeout.
 importing: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
 
+on_forget: list[Callable[[], object]] = []  # Each drops something that was worked out from the verdicts.
+registry_seen: set[str] = set()  # cloudpickle's registry of modules to pickle by value, as we last saw it.
+_registered_by_us: set[str] = set()
+
+
+def in_worker() -> bool:
+    """Return whether this is one of a pool's own worker processes."""
+    return importing is not contextlib.nullcontext
+
 
 def importable(name: Any) -> bool:
     """Return whether importing ``name`` in a worker gives the module that it names here."""
@@ -26,14 +35,25 @@ def importable(name: Any) -> bool:
         return isinstance(name, str) and _load_alias(name) and importable(name)
     known, verdict = _verdicts.get(name, (None, False))
     if known is not module:
-        verdict = name not in ("__main__", "__mp_main__") and _findable(name, module)
+        by_value = name in registry_seen and name not in _registered_by_us
+        verdict = name not in ("__main__", "__mp_main__") and not by_value and _findable(name, module)
         _verdicts[name] = module, verdict
         if not verdict and name != "__main__" and getattr(module, "__name__", None) == name:
             with late:
                 import cloudpickle
 
-            cloudpickle.register_pickle_by_value(module)  # For its classes.
+            registry = cloudpickle.list_registry_pickle_by_value()
+            if not any(f"{name}.".startswith(f"{entry}.") for entry in registry):
+                _registered_by_us.add(name)
+                registry_seen.add(name)
+                cloudpickle.register_pickle_by_value(module)  # For its classes.
     return verdict
+
+
+def see_registry(registry: set[str]) -> None:
+    _registered_by_us.intersection_update(registry)
+    registry_seen.intersection_update(registry)
+    registry_seen.update(registry)
 
 
 def _load_alias(name: str) -> bool:
@@ -66,8 +86,11 @@ def _findable(name: str, module: ModuleType) -> bool:
 
 
 def forget_verdicts() -> None:
-    """Judge every module afresh, as the search path has changed."""
+    """Judge every module afresh, as the search path or cloudpickle's registry has changed."""
     _verdicts.clear()
+    is_library.cache_clear()
+    for forget in on_forget:
+        forget()
 
 
 def load(name: str) -> ModuleType:
@@ -95,6 +118,15 @@ def is_library(name: str) -> bool:
     return "-packages" in str(getattr(sys.modules.get(name), "__file__", "")) and importable(name)
 
 
+def namespace(name: str) -> dict[str, Any]:
+    """Return the globals of a loaded module, without waking a lazy one."""
+    module = sys.modules.get(name)
+    return _globals_of(module) if issubclass(type(module), ModuleType) else {}
+
+
+_globals_of: Callable[[Any], dict[str, Any]] = vars(ModuleType)["__dict__"].__get__
+
+
 def attribute(module: Any, qualname: str) -> Any:
     for part in qualname.split("."):
         module = getattr(module, part, None)
@@ -111,8 +143,21 @@ def reduce_module(module: ModuleType, parcel: object) -> Any:
         return load, (module.__name__,)
     if module.__name__ in ("__main__", "__mp_main__"):
         raise TypeError("the __main__ module itself cannot be sent to a worker; name its functions directly")
+    cls = type(module)
+    if cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__:
+        return NotImplemented
     contents = {name: value for name, value in vars(module).items() if name not in _NOT_COPIED}
-    return ModuleType, (module.__name__,), contents
+    return _blank_module, (cls, module.__name__), contents, None, None, _fill_module
+
+
+def _blank_module(cls: type[ModuleType], name: str) -> ModuleType:
+    module = ModuleType.__new__(cls)
+    ModuleType.__init__(module, name)
+    return module
+
+
+def _fill_module(module: ModuleType, contents: dict[str, Any]) -> None:
+    _globals_of(module).update(contents)
 
 
 _NOT_COPIED = frozenset({"__builtins__", "__loader__", "__spec__"})

@@ -6,7 +6,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from . import functions
+from . import functions, markers
 
 # By the module of their class, which also holds them.
 NAMES = {
@@ -18,7 +18,9 @@ NAMES = {
 
 def reducer_for(cls: type) -> Any:
     """Return the reducer for a class that has such an instance, or ``None``."""
-    return reduce_singleton if str(cls.__module__) in NAMES else None
+    if str(cls.__module__) in NAMES:
+        return reduce_singleton
+    return markers.reduce_marker if markers.is_marker_class(cls) else None
 
 
 def reduce_singleton(value: object, parcel: object = None) -> Any:

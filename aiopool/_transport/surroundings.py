@@ -78,6 +78,7 @@ def current() -> Surroundings:
     """Return this process's surroundings: the same object for as long as they stay the same."""
     global _latest
     code_version = code_versions.refresh()
+    functions.follow_registry()
     if _latest is not None:
         place, stdout, stderr, count, surroundings = _latest
         same_logging = _canary._cache and count == len(_loggers) + len(_handlers)
