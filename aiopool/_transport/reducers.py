@@ -15,6 +15,7 @@ from typing import Any
 
 from .._imports import late
 from . import (
+    caches,
     enums,
     exceptions,
     functions,
@@ -62,7 +63,7 @@ _FAMILIES: list[tuple[type, Reducer]] = [
     (enum.Enum, enums.reduce_member),
     *((kind, hints.reduce_hint) for kind in (*hints.KINDS, *hints.PARTS)),
     (functools.cached_property, functions.reduce_cached_property),
-    (type(functools.cache(len)), functions.reduce_cached),
+    (type(functools.cache(len)), caches.reduce_cached),
 ]
 
 
