@@ -348,22 +348,3 @@ def _fill(fn: FunctionType, state: Any) -> None:
 def reduce_cached_property(attribute: functools.cached_property[Any], parcel: Parcel) -> Any:
     """Before Python 3.12 it holds a lock, which cannot be pickled."""
     return type(attribute), (attribute.func,), {"attrname": attribute.attrname}
-
-
-def reduce_cached(wrapper: Any, parcel: Parcel) -> Any:
-    """Send an ``lru_cache`` function that cannot be imported as a new, empty cache."""
-    fn = wrapper.__wrapped__
-    if not hasattr(wrapper, "__qualname__") or not modules.has_name(wrapper):
-        return _make_cached, (fn, wrapper.cache_parameters())
-    if type(fn) is FunctionType and not modules.is_library(wrapper.__module__) and address_of(fn) is not None:
-        # The function goes along to be checked for twins.
-        return _import_cached, (f"{wrapper.__module__}:{wrapper.__qualname__}", fn)
-    return NotImplemented
-
-
-def _import_cached(address: str, fn: FunctionType) -> Any:
-    return at_address(address)
-
-
-def _make_cached(fn: FunctionType, parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(fn)
