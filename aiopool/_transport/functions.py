@@ -112,6 +112,8 @@ _addresses: dict[FunctionType, str] = {}
 
 def address_of(fn: FunctionType) -> str | None:
     """Return the name under which a worker can import a function, if there is one."""
+    if fn.__module__ == "__main__":
+        return None
     address = _addresses.get(fn)
     if address is None and "<" not in fn.__qualname__ and modules.importable(fn.__module__):
         found = modules.attribute(sys.modules[fn.__module__], fn.__qualname__)
@@ -208,6 +210,8 @@ def _extras(fn: FunctionType) -> tuple[Any, ...] | None:
 
 
 def reduce_function(fn: FunctionType, parcel: Parcel) -> Any:
+    if fn is _make:  # It comes with every copy.
+        return NotImplemented
     if (address := address_of(fn)) is not None:
         # Pickle must write our own rebuilding functions by itself, or it would never get started.
         return NotImplemented if address.startswith("aiopool._transport") else (at_address, (address,))
@@ -220,7 +224,10 @@ def reduce_function(fn: FunctionType, parcel: Parcel) -> Any:
     if form.module is None and _names_globals(fn, form.code):
         names = fn.__globals__
         scope = memo.setdefault(id(names), {})
-        values = {name: names[name] for name in form.code.reads if name in names}
+        values = {}
+        for name in form.code.reads:  # Before Python 3.12, a comprehension costs a call.
+            if name in names:
+                values[name] = names[name]
         if parcel.originals:
             _undo_initializer(values, parcel.originals.get(id(names), {}))
         carried += values.values()
@@ -232,17 +239,16 @@ def reduce_function(fn: FunctionType, parcel: Parcel) -> Any:
         cells = [memo.setdefault(id(cell), []) for cell in fn.__closure__]
         contents = cell_values(fn)
         carried += contents.values()
-    kinds = set(map(id, map(type, carried)))  # A metaclass can make a class unhashable.
+    flat = LEAVES.issuperset(map(id, map(type, carried)))  # By id, as a metaclass can make a class unhashable.
     submodules = None
-    if id(ModuleType) in kinds:
-        packages = [value.__name__ for value in carried if type(value) is ModuleType]
+    if not flat and (packages := [value.__name__ for value in carried if type(value) is ModuleType]):
         submodules = [name for package in packages for name in _submodules(package, form.code.attributes)]
     if form.code.patched:
         constants = _constants(fn.__code__)
     if form.code.introspects:
         followups.copied(parcel).mentions |= form.code.introspects
     state, hints = (values, contents, submodules, extras, others, constants), signatures.pack(fn, parcel)
-    if extras is None and constants is None and kinds <= LEAVES:
+    if extras is None and constants is None and flat:
         return _make, (form.data, scope, cells, hints, state)
     return _make, (form.data, scope, cells, hints), state, None, None, _fill  # In two steps, as it may refer to itself.
 
