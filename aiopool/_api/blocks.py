@@ -110,7 +110,7 @@ async def map_blocks(
         in_process = call.copies and call.engine.kind == "process"
         reaches_out = in_process and type(out) is np.ndarray and shared_lease(out) is not None
         # The workers get an Output of their own, as ours comes to hold a result.
-        body = functools.partial(run_block, Output(out, axis, length) if reaches_out else None)
+        body = call.seeded(functools.partial(run_block, Output(out, axis, length) if reaches_out else None))
         async with Stream(call, body, blocks, star=True, ordered=out is None) as stream:
             stream.gang.track(length, lambda: min(stream.done * rows, length))
             while (run := await stream.take()) is not None:

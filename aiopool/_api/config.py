@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 
 from .. import _os
 from .._backends.config import Backend, Config
+from .._backends.originals import Originals
 from . import checks
 
 _DEFAULT_KILL_GRACE = 0.25
@@ -161,5 +162,5 @@ def make_config(threads: Any, processes: Any, backend: Any, name: Any, options: 
         force_serialization=bool(options.get("force_serialization")),
         context_vars=_items("context_vars", options.get("context_vars"), ContextVar),
         executor=executor,
-        originals={},
+        originals=Originals(),
     )

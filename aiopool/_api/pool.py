@@ -6,7 +6,7 @@ import asyncio
 import concurrent.futures
 import functools
 import inspect
-from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Sequence
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -32,7 +32,7 @@ from .options import CallOptions, ManyOptions
 from .waiting import see_out
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike, NDArray
+    from numpy.typing import NDArray
 
     from .arrayspec import ArraySpec
 
@@ -177,16 +177,19 @@ class Pool(Lifecycle):
 
     async def map_blocks(
         self,
-        fn: Callable[..., ArrayLike | Awaitable[ArrayLike]],
+        fn: Callable[..., Any],
         /,
-        *arrays: ArrayLike,
+        *arrays: Any,
         out: NDArray[Any] | None = None,
         axis: int = 0,
         halo: int = 0,
         block_size: SupportsIndex | None = None,
         **options: Unpack[ManyOptions],
-    ) -> NDArray[Any]:
+    ) -> Any:
         """Call ``fn`` on matching slices of the arrays, and return its results joined along ``axis``.
+
+        A slice has its input's type (an ndarray subclass, a pandas or xarray object), and the results are joined in
+        their own. A list becomes an ndarray. What ``fn`` does to its slices never changes what another block sees.
 
         Only each block's slices travel, so an ``np.memmap`` may be larger than memory. Blocks depend on shape, dtype
         and ``halo`` alone. It fails and is cancelled like `parallel_for`; ``out`` may then be partly written.
@@ -194,15 +197,16 @@ class Pool(Lifecycle):
         Args:
             fn: Takes one slice of each array, and returns an array of the same length along ``axis``.
             *arrays: Of equal length along ``axis``.
-            out: Where to put the results. It may be one of the inputs.
+            out: A numpy array for the results. It may be one of the inputs.
             axis: The axis that is cut.
             halo: Rows of context on each side of a block, where the array has them. They are trimmed from the result.
             block_size: Rows in a block. 0 is one block.
             **options: See `ManyOptions`.
 
         Raises:
-            ValueError: the inputs' lengths differ, or a result has the wrong shape.
-            TypeError: a result cannot be cast safely to the output's dtype.
+            ValueError: the inputs' lengths or labels differ, a result has the wrong shape, or the results disagree.
+            TypeError: an input or a result is of a type that cannot be cut and joined, or a result cannot be cast
+                safely to the output.
         """
         with late:
             from .blocks import map_blocks

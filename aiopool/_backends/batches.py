@@ -20,6 +20,7 @@ from .couriers import Couriers
 from .engine import Engine, Host
 from .jobs import Job, Resident, Spec, label
 from .orders import Shipment, read_reply
+from .originals import Assigned
 from .ports import Port, port_of, post
 from .relay import relay
 
@@ -44,6 +45,7 @@ class BatchEngine(Engine):
         self._couriers = Couriers(host.config.name, size)
         self._by_fd: dict[int, Child] = {}  # By result pipe.
         self._modules: set[str] = set()  # Those that any of its workers has imported.
+        self._assigned = Assigned()
         self._latest: Child | None = None  # Who was last sent a batch.
         self._batched = 0  # Workers that may have tickets left.
         self._batch_size = _BATCH_SIZE  # Smaller while jobs are too large for a full batch.
@@ -160,7 +162,7 @@ class BatchEngine(Engine):
         child, jobs, budget = task
         first = jobs[0]
         try:
-            shipment = Shipment(child, budget, self.config)
+            shipment = Shipment(child, budget, self.config, self._assigned)
             if not self._has_callers_code(child, first, shipment.code_version):
                 return
             tally = child.seat.tally(first)

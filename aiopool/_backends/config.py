@@ -7,7 +7,7 @@ from concurrent.futures import Executor
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
-from .._transport.parcel import Originals
+from .originals import Originals
 
 Backend = Literal["thread", "process", "executor"]
 
@@ -32,4 +32,4 @@ class Config(NamedTuple):
     force_serialization: bool
     context_vars: tuple[ContextVar[Any], ...]
     executor: Executor | None
-    originals: Originals  # No setting, but it has to outlast a reopening. Worker threads add to it, under their lock.
+    originals: Originals  # No setting, but it has to outlast a reopening.

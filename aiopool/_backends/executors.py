@@ -13,7 +13,7 @@ from time import perf_counter
 from typing import Any
 
 from .. import _os
-from .._transport import call_settings, codec
+from .._transport import call_settings, codec, functions
 from .._transport.exceptions import unwrap
 from .._transport.parcel import Parcel, Wire
 from .._worker import visiting
@@ -132,6 +132,7 @@ class ExecutorEngine(ThreadEngine):
         return unwrap(self._await(seat, job, job.context.run, visiting.visit, guest, job.fn, *job.args))
 
     def _invoke_remote(self, seat: ThreadSeat, job: Job) -> Any:
+        functions.follow_registry()
         resident = job.fn if type(job.fn) is Resident else None
         try:
             call = job.args if resident else (job.fn, job.args)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._errors import PoolClosed
 from .._transport import codec
-from .._transport.parcel import Mode, Originals, Parcel, TooHeavy
+from .._transport.parcel import Amend, Mode, Parcel, TooHeavy
 
 if TYPE_CHECKING:
     from .._scheduler.queues import Queue
@@ -206,13 +206,13 @@ class Resident:
     def __call__(self, *args: Any) -> Any:
         return self.target(*args)
 
-    def pack(self, budget: float = math.inf, remote: bool = False, originals: Originals | None = None) -> Parcel:
+    def pack(self, budget: float = math.inf, remote: bool = False, amend: Amend | None = None) -> Parcel:
         if self.parcel is None:
             if not self._lock.acquire(blocking=budget == math.inf):
                 raise TooHeavy
             try:
                 if self.parcel is None:
-                    parcel = Parcel(self.mode, budget=budget, remote=remote, originals=originals)
+                    parcel = Parcel(self.mode, budget=budget, remote=remote, amend=amend)
                     codec.pack(self.target, parcel, _RESEND_LIMIT)
                     copies = parcel.size if self.mode is Mode.COPIED else 0
                     self.keep |= max(codec.pickle_length(parcel.wire), copies) > _RESEND_LIMIT

@@ -14,6 +14,7 @@ from .._transport.protocol import LENGTH
 from .child import Cargo, Child
 from .config import Config
 from .jobs import Job, Resident, label
+from .originals import Assigned
 
 _MOST_SPARES = 1024  # Slots lent for one result.
 _only_numbers = codec.NUMBERS.issuperset
@@ -23,19 +24,20 @@ class Shipment:
     """A batch that is being packed, without the engine's lock."""
 
     __slots__ = (
+        "amend",
         "budget",
         "cargo",
         "child",
         "code_version",
         "modules",
         "orders",
-        "originals",
         "surroundings",
         "variables",
     )
 
-    def __init__(self, child: Child, budget: float, config: Config) -> None:
-        self.child, self.budget, self.variables, self.originals = child, budget, config.context_vars, config.originals
+    def __init__(self, child: Child, budget: float, config: Config, assigned: Assigned) -> None:
+        self.child, self.budget, self.variables = child, budget, config.context_vars
+        self.amend = (assigned.leave_out if assigned.names else None) if child.ready else config.originals.restore
         self.surroundings = surroundings.current()
         self.code_version, self.modules = child.code_version, list[Any]()
         if self.surroundings is not child.surroundings:
@@ -53,7 +55,7 @@ class Shipment:
         if type(fn) is not Resident:
             target = reducers.address_for_job(fn)
         else:
-            parcel = fn.pack(self.budget, originals=self.originals)
+            parcel = fn.pack(self.budget, amend=self.amend)
             target, keep, result_sizes = fn.token, fn.keep, result_sizes or fn.result_sizes
             if parcel.leases or parcel.writable:
                 self._carry(job, parcel)
@@ -86,7 +88,7 @@ class Shipment:
         if (plain := codec.pack_plain(value)) is not None:
             self.budget -= len(plain)
             return plain
-        parcel = codec.pack(value, Parcel(budget=self.budget, originals=self.originals))
+        parcel = codec.pack(value, Parcel(budget=self.budget, amend=self.amend))
         wire = parcel.wire
         if type(wire) is bytes and not parcel.writable:
             self.budget -= len(wire)

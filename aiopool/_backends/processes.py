@@ -81,6 +81,8 @@ class ProcessEngine(BatchEngine):
                 self._retire(child, replace=False)
                 self._worker_lost(seat, failure)
                 return
+            if boot.value is not None:
+                self._assigned.report(*boot.value)
             child.ready = child.nursery.proven = True
             self.roster.arrived(seat)
             for resident in self._registered.values():

@@ -17,7 +17,6 @@ from .._transport.exceptions import Raised, unwrap
 from .._transport.parcel import Parcel
 from .._worker import context
 from .._worker.bodies import settle
-from . import originals
 from .config import Backend
 from .engine import Engine, Host, closed_early
 from .jobs import Job, Resident, label
@@ -81,14 +80,8 @@ class ThreadEngine(Engine):
         _os.tune_thread(f"{config.name}-t{seat.index}", config.cpus, config.nice)
         seat.cpu_clock = _os.cpu_clock()
         if config.initializer is not None:
-            names = list(originals.assigned_by(config.initializer))
-            with self.deciding:
-                originals.note(config.originals, names)
-            try:
+            with config.originals.noting(config.initializer):
                 settle(config.initializer())
-            finally:
-                with self.deciding:
-                    originals.forget_unchanged(config.originals, names)
 
     def _live(self, seat: ThreadSeat) -> None:
         context.here.worker = seat

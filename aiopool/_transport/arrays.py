@@ -19,6 +19,7 @@ Array = NDArray[Any]
 
 _WRITEABLE = 0x400  # NPY_ARRAY_WRITEABLE. Asking by name warns on the results of np.broadcast_arrays.
 _HOOKS = "__reduce__", "__reduce_ex__", "__setstate__"
+_MASKED_FIELDS = "_mask", "_fill_value", "_hardmask", "_sharedmask", "_isfield", "_baseclass", "_optinfo", "_basedict"
 _pointer_at = ctypes.c_size_t.from_address
 
 
@@ -135,7 +136,10 @@ def _reduce_subclass(array: Array, parcel: Parcel) -> Any:
         _by_reference(plain) or all(getattr(cls, name) is getattr(np.ma.MaskedArray, name) for name in _HOOKS)
     ):
         parts: Any = array
-        return _masked, (cls, parts.data, np.ma.getmask(array), parts._fill_value, parts.hardmask)
+        added = {name: value for name, value in vars(array).items() if name not in _MASKED_FIELDS}
+        added = {} if cls is np.ma.MaskedArray else added  # Its data brings those that it has of that.
+        own = (added, None, None, _add_attributes) if added else ()
+        return _masked, (cls, parts.data, np.ma.getmask(array), parts._fill_value, parts.hardmask), *own
     if all(getattr(cls, name) is getattr(np.ndarray, name) for name in _HOOKS):
         # A memmap's attributes describe this process's mapping.
         return _subclass, (cls, plain, {} if isinstance(array, np.memmap) else getattr(array, "__dict__", {}))
@@ -189,5 +193,9 @@ def _subclass(cls: type[Array], plain: Array, attributes: dict[str, Any]) -> Arr
     if isinstance(array, np.memmap):
         array.__array_finalize__(memmaps.root_of(plain))
     if attributes:
-        vars(array).update(attributes)
+        _add_attributes(array, attributes)
     return array
+
+
+def _add_attributes(array: Array, attributes: dict[str, Any]) -> None:
+    vars(array).update(attributes)

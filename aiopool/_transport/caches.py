@@ -53,7 +53,7 @@ def reduce_cached(wrapper: Any, parcel: Parcel) -> Any:
     fn = wrapper.__wrapped__
     if hasattr(wrapper, "__qualname__") and modules.has_name(wrapper):
         if type(fn) is FunctionType and not modules.is_library(wrapper.__module__) and functions.address_of(fn):
-            # The function goes along to be checked for twins.
+            # The function goes along to be checked for shared globals.
             return _import, (f"{wrapper.__module__}:{wrapper.__qualname__}", fn)
         return NotImplemented
     # The function follows in a second step, as it may refer to its wrapper.

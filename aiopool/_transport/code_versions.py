@@ -15,7 +15,7 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from .. import _os
-from . import functions, modules, shared_globals
+from . import functions, modules
 
 EDITED = -1  # The size of a file that had already changed when we first looked.
 
@@ -94,7 +94,6 @@ def _note(spec: object, record: Record, replaces: bool) -> None:
         reloads[record.name] = version
         functions.forget_addresses()
         functions.at_address.cache_clear()
-        shared_globals.forget()
 
 
 def _read(spec: Any, scope: dict[str, Any], before: Record | None) -> Record:

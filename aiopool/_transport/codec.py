@@ -134,7 +134,7 @@ def _blame_class(problem: Exception, parcel: Parcel) -> None:
     for cls in reversed(followups.copied(parcel).classes):
         pickler = _Pickler()
         pickler.parcel = Parcel(
-            parcel.mode, budget=parcel.budget, reply=parcel.reply, remote=parcel.remote, originals=parcel.originals
+            parcel.mode, budget=parcel.budget, reply=parcel.reply, remote=parcel.remote, amend=parcel.amend
         )
         try:
             pickler.dump(cls)

@@ -120,12 +120,15 @@ def _refresh(cls: type, copy: _Copy, fixed: Any, live: _Attributes) -> None:
         setattr(cls, name, value)
 
 
-def keep_assigned(initializer: Callable[[], object]) -> None:
-    """Run an initializer, and keep later calls from overwriting the class attributes that it assigns."""
+@contextlib.contextmanager
+def keeping_assigned() -> Iterator[list[tuple[type, set[str]]]]:
+    """Keep later calls from overwriting the class attributes that an initializer assigns, and list them at the end."""
     before = [(cls, copy, dict(vars(cls))) for cls, copy in _copies.items()]
-    initializer()
+    assigned: list[tuple[type, set[str]]] = []
+    yield assigned
     for cls, copy, old in before:
         copy.kept = {name for name, value in vars(cls).items() if old.get(name, _ABSENT) is not value}
+        assigned += [(cls, copy.kept)] if copy.kept else []
 
 
 class _Snapshot:

@@ -66,7 +66,7 @@ def _try(pickler: Any, parcel: Parcel, step: Step) -> bool:
     parts, notes = pickler.parts, copied(parcel)
     mark, pending, root = len(parts), len(notes.optional), [step]
     trial = pickler.parcel = Parcel(parcel.mode, budget=_LIMIT, reply=parcel.reply, remote=parcel.remote)
-    trial.memo, trial.originals = parcel.memo, parcel.originals
+    trial.memo, trial.amend = parcel.memo, parcel.amend
     parts.append(_OPTIONAL)
     with contextlib.suppress(Exception, TooHeavy):  # That is the trial's own budget, not the parcel's.
         pickler.dump(root)

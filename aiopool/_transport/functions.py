@@ -13,7 +13,7 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from . import followups, introspection, modules, signatures
-from .parcel import UNSET, Parcel
+from .parcel import Parcel
 
 _CACHE_SIZE = 4096
 _SCOPE_KEYS = ("__name__", "__package__", "__file__")
@@ -30,6 +30,7 @@ class Code(NamedTuple):
     data: bytes
     reads: tuple[str, ...]  # Global names.
     writes: frozenset[str]
+    deletes: frozenset[str]
     attributes: frozenset[str]  # Every name that it mentions, attributes included.
     imports: frozenset[str]  # The modules of its own import statements, with a dot for each relative level.
     foreign: bool  # It needs more of its globals than the builtins.
@@ -54,6 +55,7 @@ def examine(code: CodeType) -> Code:
         steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
         reads = dict.fromkeys(step.argval for step in steps if step.opname in _LOADS)
         writes = frozenset(step.argval for step in steps if step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"))
+        deletes = frozenset(step.argval for step in steps if step.opname == "DELETE_GLOBAL")
         attributes = frozenset(name for inner in _nested(code) for name in inner.co_names)
         imports = frozenset(_imports(steps))
         if dynamic := not _SEES_ALL_GLOBALS.isdisjoint(reads):
@@ -64,7 +66,7 @@ def examine(code: CodeType) -> Code:
         traits = foreign, dynamic, attributes & introspection.WORDS, patched
         if len(_codes) >= _CACHE_SIZE:
             _codes.clear()
-        entry = _codes[id(code)] = code, Code(data, tuple(reads), writes, attributes, imports, *traits)
+        entry = _codes[id(code)] = code, Code(data, tuple(reads), writes, deletes, attributes, imports, *traits)
     return entry[1]
 
 
@@ -228,8 +230,8 @@ def reduce_function(fn: FunctionType, parcel: Parcel) -> Any:
         for name in form.code.reads:  # Before Python 3.12, a comprehension costs a call.
             if name in names:
                 values[name] = names[name]
-        if parcel.originals:
-            _undo_initializer(values, parcel.originals.get(id(names), {}))
+        if parcel.amend is not None:
+            parcel.amend(str(names.get("__name__")), values)
         carried += values.values()
         if form.code.dynamic:
             others = introspection.other_globals(names)
@@ -256,14 +258,6 @@ def reduce_function(fn: FunctionType, parcel: Parcel) -> Any:
 def _register(dispatcher: Any, registry: dict[type, Any]) -> None:
     for cls, implementation in registry.items():
         dispatcher.register(cls, implementation)
-
-
-def _undo_initializer(values: dict[str, Any], originals: dict[str, Any]) -> None:
-    for name in values.keys() & originals.keys():
-        if (value := originals[name]) is UNSET:
-            del values[name]
-        else:
-            values[name] = value
 
 
 def cell_values(fn: FunctionType) -> dict[int, Any]:
@@ -296,6 +290,7 @@ def _submodules(package: str, attributes: frozenset[str]) -> Iterator[str]:
 
 # Set in a worker whose initializer has globals to keep. It sees each function that arrives with copied globals.
 on_copy: Callable[[FunctionType], None] | None = None
+new_builtins: Callable[[], object] = lambda: builtins  # noqa: E731 (the initializer gets others)
 
 
 @functools.lru_cache(_CACHE_SIZE)
@@ -316,7 +311,7 @@ def _make(
         scope = vars(modules.load(module))
     elif not scope:
         scope = {} if scope is None else scope
-        scope.update(blank, __builtins__=builtins)
+        scope.update(blank, __builtins__=new_builtins())
     closure = None
     if cells:
         for holder in cells:

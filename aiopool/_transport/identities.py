@@ -49,6 +49,8 @@ def reduce_class(cls: type, parcel: Parcel) -> Any:
         followups.copied(parcel).classes.append(cls)
     if not parcel.reply and (plan := blueprints.blueprint(cls, _refer)) is not None:
         live = {name: vars(cls)[name] for name in plan.live}
+        if parcel.amend is not None:
+            parcel.amend(id(cls), live)
         contents: Any = plan.fixed, plan.needs, live, False
         if not functions.LEAVES.issuperset(map(id, map(type, live.values()))):
             early = Step(copies.fill_class, cls, (plan.fixed, plan.needs, copies.essentials(cls, live), False))
@@ -65,6 +67,8 @@ def reduce_class(cls: type, parcel: Parcel) -> Any:
     if reduced is NotImplemented or len(reduced) == 2:
         return reduced
     make, arguments, state, _, _, fill = reduced
+    if parcel.amend is not None:
+        parcel.amend(id(cls), state[0])
     essentials = copies.essentials(cls, state[0])
     # A class's attributes may hold its instances, which need its essentials beforehand.
     first = Step(copies.prime_class, cls, essentials) if essentials else None

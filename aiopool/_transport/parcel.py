@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import mmap
+from collections.abc import Callable
 from typing import Any
 
 from . import heap
@@ -15,10 +16,9 @@ SLOT_THRESHOLD = max(32 << 10, mmap.PAGESIZE)
 
 # What crosses the pipe: a pickle, or (pickle or its slot and length, slots used, out-of-band buffers).
 Wire = bytes | tuple[bytes | tuple[int, int], list[tuple[int, bool]], list[tuple[int, int]]]
-# By the id of a module's globals: what those that an initializer assigns were before it ran on the caller's threads.
-# Those are what a worker process is sent, as it runs the initializer itself, and a connection would not even pickle.
-Originals = dict[int, dict[str, Any]]
-UNSET = object()  # The original of a global that did not exist.
+Owner = str | int  # The name of a module, or the id of a class.
+# Changes the globals or class attributes that are about to be copied, as those of an initializer stay where they are.
+Amend = Callable[[Owner, dict[str, Any]], None]
 
 
 class Mode(enum.Enum):
@@ -37,6 +37,7 @@ class Parcel:
     """A value on its way to another process. The shared memory that it names stays put while the parcel lives."""
 
     __slots__ = (
+        "amend",
         "budget",
         "buffers",
         "froze_writable",
@@ -44,7 +45,6 @@ class Parcel:
         "leases",
         "memo",
         "mode",
-        "originals",
         "remote",
         "reply",
         "size",
@@ -61,13 +61,13 @@ class Parcel:
         budget: float = float("inf"),
         reply: bool = False,
         remote: bool = False,
-        originals: Originals | None = None,
+        amend: Amend | None = None,
     ) -> None:
         self.mode = mode
         self.budget = budget  # Bytes that packing may copy.
         self.reply = reply  # It goes from a worker to the caller.
         self.remote = remote  # The receiver cannot map our memory.
-        self.originals = originals
+        self.amend = amend
         self.size = 0  # Bytes copied so far.
         self.writable = False  # The receiver will be able to write to the sender's arrays.
         self.froze_writable = False  # An array that the sender can write to will arrive read-only.

@@ -37,6 +37,9 @@ def forget() -> None:
     _places.clear()
 
 
+modules.on_forget.append(forget)
+
+
 def _in_application(module: object) -> bool:
     return str(module).partition(".")[0] in _sharers or not modules.is_library(str(module))
 

@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from .serve import ProcessWorker
 
 
-def boot(initializers: list[Callable[[], object]]) -> None:
+def boot(initializers: list[Callable[[], object]]) -> object:
     """The first job of every worker."""
-    cast("ProcessWorker", context.worker()).boot(initializers)
+    return cast("ProcessWorker", context.worker()).boot(initializers)
 
 
 def forget(token: int, collect: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -15,20 +16,35 @@ _homes: dict[str, tuple[_Scope, set[str]]] = {}  # By module: the initializer's 
 lent: list[tuple[_Scope, _Scope, str, Any]] = []  # To the current job: its scope, the home, a name and its value.
 
 
+class _Builtins(dict[str, Any]):
+    """The builtins of one of the initializer's scopes, to which we can add."""
+
+    def __missing__(self, name: str) -> Any:
+        return vars(builtins)[name]
+
+
 def watch() -> None:
     """Call before the initializer is unpacked."""
-    functions.on_copy = _initializers_functions.append
+    functions.on_copy, functions.new_builtins = _initializers_functions.append, lambda: _Builtins(vars(builtins))
 
 
-def initialize(initializer: Callable[[], object]) -> None:
-    before = [(fn, dict(fn.__globals__)) for fn in _initializers_functions]
+def initialize(initializer: Callable[[], object]) -> dict[str, set[str]]:
+    """Run the initializer, and return the globals that it assigned, by module."""
+    functions.new_builtins = lambda: builtins
+    codes = [(fn.__globals__, functions.examine(fn.__code__)) for fn in _initializers_functions]
+    # `count = 0` leaves no trace where it was 0 already. So such names wait among the builtins, where reading
+    # still finds them, and one that is back among the globals has been assigned.
+    waiting = [(scope, name) for scope, code in codes for name in code.writes & scope.keys()]
+    for scope, name in waiting:
+        if name in scope and not any(code.dynamic or name in code.deletes for at, code in codes if at is scope):
+            scope["__builtins__"][name] = scope.pop(name)
+    before = [(scope, dict(scope)) for scope, _ in codes]
     initializer()
-    for fn, old in before:
-        scope = fn.__globals__
-        changed = {name for name, value in scope.items() if name not in old or old[name] is not value}
-        if assigned := changed | (functions.examine(fn.__code__).writes & scope.keys()):
+    for scope, old in before:
+        if assigned := {name for name, value in scope.items() if name not in old or old[name] is not value}:
             _homes.setdefault(scope["__name__"], (scope, set()))[1].update(assigned)
     functions.on_copy = _lend if _homes else None
+    return {module: names for module, (_, names) in _homes.items()}
 
 
 def _lend(fn: FunctionType) -> None:

@@ -96,7 +96,8 @@ class ProcessWorker(context.Worker):
         finally:
             self._page[STARTED] = started + perf_counter() - began
 
-    def boot(self, initializers: Sequence[Callable[[], object]]) -> None:
+    def boot(self, initializers: Sequence[Callable[[], object]]) -> Any:
+        """Returns the globals and class attributes that the initializers assigned."""
         importlib_bootstrap.flush()
         for name in self._settings.preload:  # Already done, unless the template failed to. Then this says why.
             modules.load(name)
@@ -106,13 +107,15 @@ class ProcessWorker(context.Worker):
                 bodies.settle(initializer())
 
         try:
-            copies.keep_assigned(lambda: own_globals.initialize(call))
+            with copies.keeping_assigned() as by_class:
+                by_module = own_globals.initialize(call)
         finally:
             guards.after_setup()
         self._mirror.keep_changes()
         guards.standing += guards.current.guards
         self._own_settings = call_settings.read(copy_context())
         self._context = call_settings.without_settings(copy_context())
+        return (by_module, by_class) if initializers else None
 
     def serve(self) -> None:
         own_globals.watch()

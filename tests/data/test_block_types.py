@@ -139,7 +139,7 @@ async def test_a_mask_is_never_dropped(pool):
 
 
 async def test_a_quantity_keeps_its_unit(make_pool, backend, units):
-    pool = await make_pool(backend, preload=["astropy.units"])
+    pool = await make_pool(backend)
     lengths = numbers() * units.km
     await check(pool, lambda q: q**2, lengths, halo=1)
     await check(pool, lambda q: q.to_value("m"), lengths)

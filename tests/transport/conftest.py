@@ -7,7 +7,7 @@ import uuid
 import pytest
 
 import aiopool
-from aiopool._transport import functions, shared_globals
+from aiopool._transport import functions
 
 
 @pytest.fixture
@@ -36,4 +36,3 @@ def make_module(tmp_path, monkeypatch):
         vars(sys.modules.pop(name)).clear()
     # What is known about a module's functions is kept for good, as real modules never go.
     functions.forget_addresses()
-    shared_globals.forget()

@@ -334,3 +334,40 @@ def test_what_the_initializer_assigned_on_our_threads_is_not_sent(tmp_path):
                     assert await both.schedule(use, backend="process") and await handle()
         """,
     )
+
+
+def test_a_worker_keeps_just_what_its_initializer_assigned(tmp_path):
+    check_script(
+        tmp_path,
+        """
+        import threading
+        count, level = 0, 1
+
+        class Database:
+            connection = None
+
+        def connect():
+            global count, level
+            count = 0
+            if not level:
+                level = 3
+            if Database.connection is None:
+                Database.connection = threading.Lock()
+            globals_of_mine = connect.__globals__
+            globals_of_mine["lo" + "ck"] = threading.Lock()
+
+        def job():
+            global count
+            count += 1
+            return count, level, Database.connection.locked(), lock.locked()
+
+        async def main():
+            global level
+            async with aiopool.Pool(2, 1, "process", initializer=connect) as both:
+                assert await both.schedule(job) == (1, 1, False, False)
+                level = 2
+                assert await both.schedule(job) == (2, 2, False, False)
+                await asyncio.gather(both.schedule(os._exit, 1), return_exceptions=True)
+                assert await both.schedule(job) == (1, 2, False, False)
+        """,
+    )
