@@ -15,10 +15,9 @@ SPOT, STRIKE, RATE, VOLATILITY, YEARS, STEPS = 100.0, 100.0, 0.05, 0.2, 1.0, 52
 BLOCK = 2000  # Paths. Small enough that a block's arrays stay in the cache.
 
 
-def simulate(start, stop, seed):
+def simulate(start, stop):
     """Return the sum of these paths' discounted payoffs, and the sum of their squares."""
-    # A stream of its own for each block, which depends on the block and not on the worker that runs it.
-    rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(start,)))
+    rng = aiopool.rng()  # It depends on the seed and the block, and not on the worker that runs it.
     step = YEARS / STEPS
     returns = rng.normal((RATE - VOLATILITY**2 / 2) * step, VOLATILITY * math.sqrt(step), (stop - start, STEPS))
     averages = SPOT * np.exp(returns.cumsum(axis=1)).mean(axis=1)
@@ -29,7 +28,7 @@ def simulate(start, stop, seed):
 async def main(paths, seed, workers, backend):
     size = {"threads" if backend == "thread" else "processes": workers}
     async with aiopool.Pool(backend=backend, **size) as pool:
-        sums = await pool.parallel_reduce(paths, simulate, operator.add, seed, block_size=BLOCK)
+        sums = await pool.parallel_reduce(paths, simulate, operator.add, seed=seed, block_size=BLOCK)
     mean, mean_square = sums / paths
     print(f"price {mean} +/- {math.sqrt((mean_square - mean**2) / paths):.4f}")
 

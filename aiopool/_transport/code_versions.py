@@ -82,6 +82,9 @@ def _scan() -> None:
         # A module that looks edited may only have been in the middle of its reload.
         if known is None or known[1] is not spec or known[2].size == EDITED:
             _note(spec, _read(spec, scope, known and known[2]), known is not None and known[1] is not spec)
+    for name in _records.keys() - loaded.keys():
+        if _records[name][1] is not None:  # Its next import may find another file.
+            _note(None, Record(name, None, 0, None, True), True)
     _follow_autoreload()
     _latest = latest
 

@@ -134,7 +134,7 @@ def _stateful(cls: type) -> Reducer | None:
             with late:
                 module = importlib.import_module(f"{__package__}.{_FOREIGN[name][0]}")
             return getattr(module, _FOREIGN[name][1])  # type: ignore[no-any-return]
-    return refusals.reducer_for(cls) or (_check_file if refusals.is_file(cls) else None)
+    return refusals.reducer_for(cls) or (_check_file if any(cls is file for file in refusals.FILES) else None)
 
 
 def is_special(cls: type) -> bool:

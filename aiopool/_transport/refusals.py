@@ -43,6 +43,7 @@ _REASONS = {
     for name in names.split()
 }
 _FINE_AS_RESULTS = ("Response", "BackgroundTask")  # A handler may make these for the server.
+FILES = io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper
 _HOOKS = "__reduce__", "__reduce_ex__", "__getstate__"
 
 
@@ -67,16 +68,6 @@ def reducer_for(cls: type) -> Callable[[Any, Parcel], Any] | None:
         raise _refusal(value, reason)
 
     return refuse
-
-
-def is_file(cls: type) -> bool:
-    """In-memory files are data, and have reducers, like any file that knows how to travel."""
-    for base in cls.__mro__:
-        if base.__module__ == "_io" and base not in (io.BytesIO, io.StringIO):
-            return True
-        if not vars(base).keys().isdisjoint(_HOOKS):
-            break
-    return False
 
 
 def check_file(file: io.IOBase) -> None:

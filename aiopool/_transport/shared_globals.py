@@ -23,7 +23,7 @@ _LOOKED_AT = 256  # Values within one global, on every call.
 _CACHE_SIZE = 4096
 _CODE = FunctionType, type, ModuleType
 _Place = tuple[Mapping[str, Any], str, str]  # A namespace, a name in it, and what to call the namespace.
-_places: dict[object, tuple[object, list[_Place]]] = {}
+_places: dict[object, tuple[object, list[_Place]]] = {}  # By ids, with what keeps those from being used again.
 _sharers: set[str] = set()  # Packages that have made a shared array. Even if installed, they are no library.
 
 
@@ -46,18 +46,7 @@ def _in_application(module: object) -> bool:
 
 def check(subject: FunctionType | type) -> None:
     """Raise if a function or class names a shared array in a module that a worker imports for itself."""
-    owner: object = subject
-    key: object = id(subject)
-    if type(subject) is FunctionType and subject.__closure__ and "<" in subject.__qualname__:  # One of many alike.
-        cells = functions.cell_values(subject).values()
-        owner = subject.__code__, *[cell for cell in cells if type(cell) is ModuleType or _has_address(cell)]
-        key = id(subject.__globals__), *map(id, owner)
-    elif type(subject) is FunctionType:
-        owner, key = subject.__code__, (id(subject.__globals__), id(subject.__code__))
-    if (entry := _places.get(key)) is None:
-        if len(_places) >= _CACHE_SIZE:
-            forget()
-        entry = _places[key] = owner, list(_reached(subject, frozenset(), set()))
+    entry = _places.get(id(subject)) or _survey(subject)
     for namespace, name, label in entry[1]:
         if id(type(value := namespace.get(name))) not in functions.LEAVES and _holds_shared(value):
             raise TypeError(
@@ -66,8 +55,18 @@ def check(subject: FunctionType | type) -> None:
             )
 
 
-def _has_address(value: object) -> bool:
-    return type(value) is FunctionType and functions.address_of(value) is not None
+def _survey(subject: FunctionType | type) -> tuple[object, list[_Place]]:
+    owner: Any = subject
+    key: object = id(subject)
+    if type(subject) is FunctionType and functions.address_of(subject) is None:  # There may be many alike.
+        cells = [cell for cell in functions.cell_values(subject).values() if type(cell) in (FunctionType, ModuleType)]
+        owner = [part.__code__ if type(part) is FunctionType else part for part in (subject, *cells)]
+        key = id(subject.__globals__), *map(id, owner)
+    if (entry := _places.get(key)) is None:
+        if len(_places) >= _CACHE_SIZE:
+            forget()
+        entry = _places[key] = owner, list(_reached(subject, frozenset(), set()))
+    return entry
 
 
 def _reached(value: Any, attributes: frozenset[str], seen: set[object]) -> Iterator[_Place]:

@@ -52,7 +52,7 @@ class _Finder:
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         record = _records.get(name)
-        if record is None or record.file is None:
+        if record is None or record.file is None or target is not None:  # A job that reloads wants the file.
             return None
         if record.source is not None:
             return importlib.util.spec_from_file_location(name, record.file, loader=_Loader(name, record.file))

@@ -47,9 +47,11 @@ def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: J
     worker, began = context.worker(), perf_counter()
     # With a journal, what fails a chunk fails its last item. So the item that changes a guarded copy has to be that.
     guarded = journal is not None and bool(guards.current.guards or guards.standing)
+    marks: Any = [0] if journal is None else journal.marks
+    recorded = journal is not None and journal.keeps_records
     deadline = began + seconds
     try:
-        for item in items if journal is None else journal.admit(items, results):
+        for marks[0], item in enumerate(journal.admit(items, results) if journal and recorded else items, 1):
             worker.rng = None
             try:
                 value = fn(*item) if star else fn(item)
@@ -67,7 +69,7 @@ def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: J
             if failed and not go_on:
                 break
             if copies and len(results) < len(items):
-                if full := (value := record(value, journal is not None, remote)) is UNFIT:
+                if full := (value := record(value, recorded, remote)) is UNFIT:
                     break
                 results[-1] = value
                 if type(value) is tuple:
@@ -76,4 +78,4 @@ def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: J
         return _Sealed(reply, packed, name) if packed else reply
     finally:
         # An error's traceback holds this frame, and would keep them alive in a cycle.
-        results = items = journal = value = reply = None  # type: ignore[assignment]
+        results = items = journal = marks = value = reply = None  # type: ignore[assignment]

@@ -148,3 +148,16 @@ async def test_an_items_error_keeps_its_type_at_any_size_and_names_its_index(poo
     for index, error in zip((50, 150, 250, 50), (*errors, caught.value), strict=True):
         assert (type(error), len(error.args[0]), error.__cause__.args) == (ValueError, size, (bytes(size),))
         assert error.__notes__ == [f"Raised by item {index} of aiopool's map."]
+
+
+@pytest.mark.parametrize("fault", ["crash", "item", "result"])
+async def test_a_fault_in_an_awaited_map_names_its_item(processes, fault):
+    def job(item):
+        if item == 777:
+            return os._exit(1) if fault == "crash" else (item for item in ())
+        return item
+
+    items = [(item for item in ()) if (fault, index) == ("item", 777) else index for index in range(2000)]
+    with pytest.raises(aiopool.WorkerDied if fault == "crash" else aiopool.SerializationError) as caught:
+        await processes.map(job, items)
+    assert caught.value.__notes__ == ["Raised by item 777 of aiopool's map."]

@@ -163,5 +163,5 @@ async def test_what_a_handler_acts_on_is_refused_where_it_would_be_a_copy(pool, 
         if backend == "thread":
             assert await handler(part=part) is type(part)
         else:
-            with pytest.raises(TypeError, match=f"{type(part).__name__} as 'part'"):
+            with pytest.raises(aiopool.SerializationError, match=f"{type(part).__name__} cannot go.*async def"):
                 await handler(part=part)
