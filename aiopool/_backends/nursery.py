@@ -10,6 +10,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from .. import _os
+from .._imports import late
 from .._transport import code_versions, protocol
 from .config import Config
 
@@ -69,7 +70,9 @@ class Nursery:
         self.channel, theirs = map(_os.private, socket.socketpair())
         self.fd = self.channel.fileno()
         try:
-            with theirs, open(_os.anonymous_file(0), "wb") as file:  # The settings may be too long for a command line.
+            # The settings may be too long for a command line. And Popen waits for a pipe to close, which a child
+            # that another thread forked meanwhile would hold open.
+            with late, theirs, open(_os.anonymous_file(0), "wb") as file:
                 marshal.dump(tuple(settings), file)
                 file.flush()
                 fds = theirs.fileno(), file.fileno()

@@ -15,7 +15,7 @@ from .._errors import PoolError, caused, contain, without_frames_of
 from .._transport import codec, guards
 from .._transport.exceptions import Raised, unwrap
 from .._transport.parcel import Parcel
-from .._worker import context
+from .._worker import context, forks
 from .._worker.bodies import settle
 from .config import Backend
 from .engine import Engine, Host, closed_early
@@ -111,7 +111,7 @@ class ThreadEngine(Engine):
         spin = _SPIN if wish or (wish is None and self.kind == "thread" and not _os.has_gil()) else 0
         job: Job | None = None
         following: Job | None
-        start = end = 0.0
+        start, end, depth = 0.0, 0.0, forks.depth
         while True:
             if job is None:
                 # Only the first idle worker, which is the likeliest to be called, takes a CPU from the loop.
@@ -133,6 +133,8 @@ class ThreadEngine(Engine):
                         job.value = value
                 except BaseException as error:
                     job.error = contain(without_frames_of(globals(), error))
+                if forks.depth != depth:
+                    forks.end_child(job.error)
                 value = scope = None
             end = perf_counter()
             port: Any = job.queue.lane

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from .._errors import contain
 from .._transport import guards
 from .._transport.exceptions import Raised
-from . import context
+from . import context, forks
 from .bodies import settle
 from .records import ATOMS, UNFIT, Journal, only_atoms, open_records, record
 
@@ -44,7 +44,7 @@ def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: J
     results: list[Any] = []
     failed = full = False
     packed = 0  # How many results there are up to the last that is packed.
-    worker, began = context.worker(), perf_counter()
+    worker, depth, began = context.worker(), forks.depth, perf_counter()
     # With a journal, what fails a chunk fails its last item. So the item that changes a guarded copy has to be that.
     guarded = journal is not None and bool(guards.current.guards or guards.standing)
     marks: Any = [0] if journal is None else journal.marks
@@ -61,6 +61,8 @@ def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: J
                 if context.cancelled():
                     raise
                 value, kind, failed = Raised(contain(error)), Raised, True
+            if forks.depth != depth:
+                forks.end_child(value.error if kind is Raised else None)
             results.append(value)
             if perf_counter() > deadline or (guarded and (full := guards.any_changed())):
                 break

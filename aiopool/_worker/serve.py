@@ -11,13 +11,12 @@ import os
 import select
 import signal
 import socket
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import copy_context
 from io import FileIO
 from time import perf_counter
 from types import CoroutineType, FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 from .. import _os
 from .._errors import contain, without_frames_of
@@ -26,7 +25,7 @@ from .._transport.exceptions import Raised, unwrap
 from .._transport.parcel import Parcel, Wire
 from .._transport.protocol import CANCELLED, LENGTH, RUNNING, STARTED, WANTED, Settings
 from .._transport.surroundings import Surroundings
-from . import bodies, context, importlib_bootstrap, own_globals, tracker
+from . import bodies, context, forks, importlib_bootstrap, own_globals, tracker
 from .channel import Channel
 from .mirror import Mirror
 
@@ -167,7 +166,7 @@ class ProcessWorker(context.Worker):
         except BaseException as error:
             succeeded, value = False, Raised(contain(without_frames_of(globals(), error)))
         if channel.results.closed:  # The job forked, and we are the child.
-            _end_forked_child(value.error if type(value) is Raised else None)
+            forks.end_child(value.error if type(value) is Raised else None)
         end = perf_counter()
         wire: Wire = b""
         if guards.current.guards or guards.standing:
@@ -232,16 +231,6 @@ class ProcessWorker(context.Worker):
 def _memory_in_use() -> int:
     """Ordinary arrays that came through shared memory count as the worker's own, for as long as it keeps them."""
     return _os.private_bytes() + sum(lease.arena.slot for lease in segments.in_users_hands() if not lease.shared)
-
-
-def _end_forked_child(error: BaseException | None) -> NoReturn:
-    """Exit as a program would that had ended in this way."""
-    cause = None if error is None else error.__cause__
-    if isinstance(cause, SystemExit) and (cause.code is None or isinstance(cause.code, int)):
-        os._exit(cause.code or 0)
-    if error is not None:
-        traceback.print_exception(error)
-    os._exit(error is not None)
 
 
 def main(index: int, settings: Settings, fds: list[int]) -> None:

@@ -13,7 +13,7 @@ from .._scheduler import ranges
 from .._transport import functions, heap, reducers, segments
 from .._transport.parcel import Parcel
 from .._transport.segments import Lease
-from . import bodies, context
+from . import bodies, context, forks
 
 _LEAST_TURN = 0.001  # Seconds that a runner keeps its worker, so that yielding never costs more than the work.
 _WORTH_MOVING = 0.001  # Seconds for a whole call: twenty times what it costs to move a thread.
@@ -66,7 +66,7 @@ class Sweep:
     def __call__(self, pace: Any) -> tuple[bool, Any, list[float]]:
         """Run blocks until none is left or other work waits. Returns whether to go on, the pace, and when it stole."""
         total, block_size, rows, ids = self._plan
-        worker = context.worker()
+        worker, depth = context.worker(), forks.depth
         row = worker.index % rows
         fn, args = self._fn, (worker.index % ids, *self._args) if ids else self._args
         sizer = ranges.Sizer(pace, total // rows, self._table.crowding)
@@ -102,8 +102,11 @@ class Sweep:
                 if (value := fn(start, stop, *args)) is not None:
                     bodies.complete(value)
             except BaseException:
-                cells[ranges.STOP] = 1
+                if forks.depth == depth:  # A forked child of the block's shares the table.
+                    cells[ranges.STOP] = 1
                 raise
+            if forks.depth != depth:
+                forks.end_child(None)
             value, now, done = None, perf_counter(), stop - start
             if block_size:
                 sizer.spent += now - before

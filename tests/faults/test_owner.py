@@ -301,3 +301,61 @@ def test_an_owner_whose_standard_streams_are_closed(tmp_path):
         asyncio.run(main())
     """
     assert run_script(tmp_path, source) == "7"
+
+
+@pytest.mark.parametrize("leave", ["sys.exit(3)", "return"])
+def test_a_child_that_a_job_forks_runs_no_other_work(tmp_path, backend, leave):
+    source = f"""
+        import asyncio, os, sys, warnings
+        import aiopool
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        runs, codes = aiopool.zeros((2, 3000), int)
+
+        def item(index):
+            runs[index] += 1
+            if index % 1000 == 500:
+                if not (pid := os.fork()):
+                    {leave}
+                codes[index] = 10 + os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+        async def main():
+            async with aiopool.Pool(1, 1, {backend!r}) as pool:
+                await pool.map(item, range(3000), return_exceptions=True)
+                await pool.parallel_for(3000, lambda start, stop: item(start), block_size=1)
+                await asyncio.gather(*[pool.submit(item, index) for index in range(3000)])
+            print(set(runs.tolist()), set(codes[500::1000].tolist()))
+
+        asyncio.run(main())
+    """
+    assert run_script(tmp_path, source) == f"{{3}} {{{10 if leave == 'return' else 13}}}\n"
+
+
+def test_a_fork_waits_while_the_template_is_launched(tmp_path):
+    source = """
+        import asyncio, os, subprocess, threading, warnings
+        import aiopool
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        launching, forking, launched = threading.Event(), threading.Event(), []
+
+        class Held(subprocess.Popen):
+            def __init__(self, *args, **options):
+                launching.set()
+                forking.wait()
+                super().__init__(*args, **options)
+                launched.append(True)
+
+        async def main():
+            subprocess.Popen = Held
+            pool = aiopool.Pool(0, 1, "process")
+            job = pool.submit(abs, -1)
+            launching.wait()
+            os.register_at_fork(before=forking.set)
+            if not (pid := os.fork()):
+                os._exit(len(launched))
+            print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), await job)
+
+        asyncio.run(main())
+    """
+    assert run_script(tmp_path, source) == "1 1\n"
