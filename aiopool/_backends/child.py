@@ -76,7 +76,8 @@ class Child:
         self.held: dict[int, Lease] = {}  # Slots of which it has a view.
         self.watchlist: _os.Watchlist | None = None  # Where its result pipe is watched.
         self._arenas: set[int] = set()
-        self._unread = b""
+        self._unread = bytearray()  # The start of a frame.
+        self._needed = 0  # Its whole length, if that is known.
 
         with contextlib.ExitStack() as opened:
             jobs, self.jobs = map(opened.enter_context, _os.pipe())
@@ -150,12 +151,16 @@ class Child:
     def frames(self, data: bytes) -> Iterator[tuple[int, Any, float, float]]:
         """Yield the kind, body, start and end of each frame that ``data`` completes."""
         if self._unread:
-            data = self._unread + data
-        at, length = 0, len(data)
+            self._unread += data
+            if len(self._unread) < self._needed:  # Copying what we have after every read would be quadratic.
+                return
+            data = bytes(self._unread)
+        at, length, self._needed = 0, len(data), 0
         while at + FRAME.size <= length:
             size, kind, start, end = FRAME.unpack_from(data, at)
             if (limit := at + FRAME.size + size) > length:
+                self._needed = limit - at
                 break
             yield kind, data[at + FRAME.size : limit], start, end
             at = limit
-        self._unread = data[at:]
+        self._unread[:] = data[at:]

@@ -6,6 +6,7 @@ The process that owns the pools is the only allocator. Its workers ask it for sl
 from __future__ import annotations
 
 import _thread
+import ctypes
 import errno
 import math
 import os
@@ -65,7 +66,7 @@ class Heap:
         with self._lock:
             self._shelve_freed()
             shelves = self._shelves.setdefault(size, [])
-            for shelf in shelves if not zeroed or nbytes <= _CLEARED_SIZE else ():
+            for shelf in shelves:
                 if warm := bool(shelf.warm):
                     key = shelf.warm.pop()[1]
                     break
@@ -77,9 +78,11 @@ class Heap:
             if shared:
                 self.shared.add(key)
             lease = shelf.arena.lease(key, shared)
+        if zeroed and warm and nbytes > _CLEARED_SIZE:
+            warm = not _os.discard_pages(lease.address, size)
         _os.reserve_pages(shelf.arena.fd, shelf.arena.offset(key), max(nbytes, 1))
         if zeroed and warm:
-            memoryview(lease).cast("B")[:nbytes] = bytes(nbytes)
+            ctypes.memset(lease.address, 0, nbytes)
         return lease, warm
 
     def _take_cold(self, shelves: list[_Shelf], size: int, nbytes: int) -> tuple[_Shelf, int]:

@@ -263,3 +263,13 @@ async def test_a_level_keeps_the_name_that_the_caller_gave_it(processes, caplog,
     monkeypatch.setitem(logging._levelToName, 35, "ALERT")
     await processes.schedule(say, "named", 35)
     assert [record.levelname for record in caplog.records] == ["ALERT"]
+
+
+async def test_a_record_that_takes_many_reads_arrives_whole(processes, caplog):
+    def job():
+        for size in 3 << 20, 5, 70_000:
+            logging.getLogger("large").warning("x" * size)
+
+    await processes.schedule(job)
+    assert [len(message) for message in caplog.messages] == [3 << 20, 5, 70_000]
+    caplog.clear()

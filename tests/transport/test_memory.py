@@ -114,3 +114,14 @@ async def test_a_call_that_timed_out_keeps_no_array(pool, gate):
         await until(lambda: pool.stats().shared_bytes == before)
     finally:
         gc.enable()
+
+
+def test_zeros_reuses_a_freed_slot_and_clears_it():
+    addresses = set()
+    for _ in range(20):
+        array = aiopool.zeros(300_000)
+        assert not array.any()
+        array[:] = 1
+        addresses.add(array.ctypes.data)
+        del array
+    assert len(addresses) <= 2  # The janitor may take one meanwhile.
