@@ -86,6 +86,11 @@ if POSIX:
     os.register_at_fork(after_in_child=_close_private)
 
 
+def descriptor_limit() -> float:
+    limit = os.sysconf("SC_OPEN_MAX") if POSIX else -1
+    return math.inf if limit < 0 else limit
+
+
 def pipe() -> tuple[FileIO, FileIO]:
     """Return the read and write ends of a new private pipe."""
     read, write = os.pipe()

@@ -15,6 +15,9 @@ from . import checks
 
 _DEFAULT_KILL_GRACE = 0.25
 _DEFAULT_MAX_PENDING = 1_000_000
+_MOST_WORKERS = 10_000  # Each has a bit in the scheduler's masks, so memory grows with the square.
+_WORKER_DESCRIPTORS = 7  # What a `Child` keeps open.
+_SPARE_DESCRIPTORS = 64  # For the pool's arenas and the program's own files.
 _SMALLEST_STACK = 128 << 10  # Bytes. A worker's own frames need this much.
 
 
@@ -68,13 +71,25 @@ def _from_environment(variable: str) -> int | None:
 def default_size(variable: str, cpus: frozenset[int] | None = None) -> tuple[int, str]:
     """Return the size of a backend that was given none, and where that number comes from."""
     if (size := _from_environment(variable)) is not None:
-        return size, variable
+        return checks.integer(variable, size, 0, _MOST_WORKERS), variable
     count, source = _os.usable_cpus()
     if cpus is not None and len(cpus) < count:
         count, source = len(cpus), "pinned CPUs"
+    if variable == "AIOPOOL_PROCESSES" and count * _WORKER_DESCRIPTORS > (half := _os.descriptor_limit() / 2):
+        count, source = max(int(half / _WORKER_DESCRIPTORS), 1), "ulimit -n"
     if (servers := _from_environment("WEB_CONCURRENCY") or 1) > 1:
         return max(count // servers, 1), f"{source} / WEB_CONCURRENCY"
     return count, source
+
+
+def check_descriptors(processes: int) -> None:
+    """Refuse a size that would take the descriptors which the program needs for its own files."""
+    needed = processes * _WORKER_DESCRIPTORS + _SPARE_DESCRIPTORS
+    if processes > 1 and needed > (limit := _os.descriptor_limit()):
+        raise ValueError(
+            f"processes={processes} needs about {needed:,} descriptors, but this process may open {limit:,}. "
+            "Raise `ulimit -n`, or use fewer processes"
+        )
 
 
 def local_sizes(config: Config) -> dict[Backend, tuple[int, str]]:
@@ -143,8 +158,8 @@ def make_config(threads: Any, processes: Any, backend: Any, name: Any, options: 
     stack_size = checks.optional_integer("stack_size", options.get("stack_size") or None, _SMALLEST_STACK)
     intra_op = options.get("max_intra_op_parallelism", 1)
     return Config(
-        threads=checks.optional_integer("threads", threads, 0),
-        processes=checks.optional_integer("processes", processes, 0),
+        threads=checks.optional_integer("threads", threads, 0, _MOST_WORKERS),
+        processes=checks.optional_integer("processes", processes, 0, _MOST_WORKERS),
         backend=backend,
         name=name,
         initializer=options.get("initializer"),

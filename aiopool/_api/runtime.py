@@ -27,7 +27,7 @@ from .._transport import heap
 from .._transport.exceptions import Raised
 from .._worker import context
 from . import checks, options
-from .config import executor_size
+from .config import check_descriptors, executor_size
 from .inline import run_inline
 
 _log = logging.getLogger("aiopool")
@@ -87,6 +87,7 @@ class Runtime:
             return ExecutorEngine(self, size)
         if not _os.POSIX:
             raise ValueError('backend="process" needs a POSIX system such as Linux or macOS. Threads work here')
+        check_descriptors(size)
         with late:
             from .._backends.processes import ProcessEngine
 

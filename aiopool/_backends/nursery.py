@@ -66,6 +66,7 @@ class Nursery:
         flags = [flag for flag in subprocess._args_from_interpreter_flags() if flag != "-i"]  # type: ignore[attr-defined]
         self.children: dict[int, Child] = {}  # Those that it has yet to report dead, by number.
         self.dead = self.forked = False
+        self.unanswered = 0  # Requests to fork.
         self.proven = False  # One of its workers has come up, and so has said what `preload` imports.
         self.channel, theirs = map(_os.private, socket.socketpair())
         self.fd = self.channel.fileno()
@@ -97,6 +98,7 @@ class Nursery:
         except ConnectionError:  # We are about to read that it has died, and will then bury this child.
             pass
         self.children[child.number] = child
+        self.unanswered += 1
 
     def close(self) -> None:
         """Disown the template, in a forked copy of its owner."""

@@ -27,6 +27,8 @@ from .roster import promise
 from .seats import State
 
 _EXIT_PATIENCE = 2.0  # Seconds that a retired worker gets to flush its files and run its exit handlers.
+# Requests that the template has yet to answer. If they filled its socket, we and it would each wait to send.
+_FORKS_AHEAD = 16
 _STRIKES = 3  # Workers in a row that may die young before their seat is left empty.
 
 
@@ -35,6 +37,7 @@ class ProcessEngine(BatchEngine):
         super().__init__(host, size)
         self._nursery: Nursery | None = None  # Only the supervisor's thread uses it.
         self._old_nurseries: list[Nursery] = []  # The same. They fork no more, and end with their last worker.
+        self._unspawned: deque[ProcessSeat] = deque()  # The same. They wait for the template to catch up.
         self._chore_spec = Spec(self, set(), self.config.kill_grace, group=Group(None))
         self._chore_queue = self.port(None).main
         self._registered: weakref.WeakValueDictionary[int, Resident] = weakref.WeakValueDictionary()
@@ -46,6 +49,9 @@ class ProcessEngine(BatchEngine):
 
     def _spawn(self, seat: ProcessSeat) -> None:
         if self.ended:
+            return
+        if self._nursery is not None and self._nursery.unanswered >= _FORKS_AHEAD:
+            self._unspawned.append(seat)
             return
         try:
             if self._nursery is not None and self._preloaded_old_code(self._nursery):
@@ -230,6 +236,10 @@ class ProcessEngine(BatchEngine):
             self._lose_nursery(nursery)
             return
         kind, number, value, code = message[0]
+        if kind == protocol.FORKED:
+            nursery.unanswered -= 1
+            if self._unspawned:
+                self._start_worker(self._unspawned.popleft())
         with self.deciding:
             child = nursery.children[number]
             if kind == protocol.EXITED:
@@ -248,6 +258,8 @@ class ProcessEngine(BatchEngine):
             self._nursery = None
         else:
             self._old_nurseries.remove(nursery)
+        while self._unspawned:
+            self._start_worker(self._unspawned.popleft())
         with self.deciding:  # First, so that no job goes to one of them once the template's pid has gone.
             nursery.dead = True
             for child in list(nursery.children.values()):

@@ -150,3 +150,62 @@ async def test_a_large_argument_travels_with_no_thread_to_spare(processes, monke
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
         assert await processes.schedule(len, bytes(1 << 20)) == 1 << 20
+
+
+def test_absurd_sizes_are_refused_by_name(monkeypatch):
+    for keyword in "threads", "processes":
+        with pytest.raises(ValueError, match=f"{keyword} must be at most"):
+            aiopool.Pool(**{keyword: 10**6})
+    with pytest.raises(ValueError, match="kill_grace is too large"):
+        aiopool.Pool(kill_grace=10**400)
+    for shape in 10**5000, (0, 10**30), (10**10, 10**10):
+        with pytest.raises(ValueError, match="shape is too large"):
+            aiopool.empty(shape)
+    monkeypatch.setenv("AIOPOOL_THREADS", "1000000")
+    with pytest.raises(ValueError, match="AIOPOOL_THREADS must be at most"):
+        aiopool.Pool()
+
+
+def test_a_pool_leaves_the_program_its_descriptors(tmp_path):
+    source = f"""{PRELUDE}
+        import aiopool._os
+
+        os.environ.pop("AIOPOOL_PROCESSES", None)
+        os.sched_getaffinity = lambda pid: set(range(100))
+        aiopool._os.cpu_quota = lambda: 100
+
+        async def main():
+            limit(resource.RLIMIT_NOFILE, 280)
+            print(aiopool.Pool().num_workers("process"))
+            try:
+                await aiopool.Pool(0, 40, "process").start()
+            except ValueError as error:
+                print("ulimit -n" in str(error))
+            async with aiopool.Pool(0, 30, "process") as pool:
+                print(len({{await pool.schedule(os.getpid, hint=(n, n + 1)) for n in range(30)}}))
+                for file in [open(os.devnull) for _ in range(30)]:
+                    file.close()
+
+        asyncio.run(main())
+    """
+    assert run_script(tmp_path, source) == "20\nTrue\n30\n"
+
+
+def test_more_workers_start_than_the_templates_socket_holds_requests_for(tmp_path):
+    source = f"""{PRELUDE}
+        import socket
+
+        def small(pair=socket.socketpair):
+            ends = pair()
+            for end in ends:
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8192)
+            return ends
+
+        async def main():
+            socket.socketpair = small
+            async with aiopool.Pool(0, 80, "process") as pool:
+                print(await pool.schedule(abs, -1))
+
+        asyncio.run(main())
+    """
+    assert run_script(tmp_path, source) == "1\n"
