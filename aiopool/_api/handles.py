@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import copy
 import gc
-import math
 import sys
 import threading
 import weakref
@@ -71,6 +71,7 @@ class _Registration:
         self.inputs, self.outputs = _declare("inputs", inputs, call.name), _declare("outputs", outputs, call.name)
         self.lock = threading.Lock()
         self.resident: Resident | None = resident  # Under self.lock. None once released.
+        self.has_setup = False
         self.calls = 0  # Under self.lock. Those in flight.
         self.footprint = _Footprint(resident.token, call.engine)
         weakref.finalize(self, self.footprint.erase_later).atexit = False
@@ -90,7 +91,12 @@ class Handle(Generic[R]):
 
     def __init__(self, registration: _Registration, options: CallOptions) -> None:
         self._registration, self._options = registration, options
-        self._spec: Spec = registration.pool._runtime.spec(options)
+        self._spec = self._make_spec()
+
+    def _make_spec(self) -> Spec:
+        spec = copy.copy(self._registration.pool._runtime.spec(self._options))
+        spec.finishes_if_cancelled = self._registration.has_setup and self._options.get("kill_grace") is None
+        return spec
 
     def __repr__(self) -> str:
         released = " released" if self._registration.resident is None else ""
@@ -133,7 +139,7 @@ class Handle(Generic[R]):
 
     def _follow_pool(self, resident: Resident) -> Spec:
         """Move to the workers that the pool has since it was reopened, or since this process was forked."""
-        spec = self._spec = self._registration.pool._runtime.spec(self._options)
+        spec = self._spec = self._make_spec()
         self._registration.footprint.engine = spec.engine
         spec.engine.remember(resident)
         return spec
@@ -178,12 +184,11 @@ async def register(
     options = {**options, "backend": runtime.spec(options).engine.kind}
     if setup is not None:
         checks.function("setup", setup)
-        if options.get("kill_grace") is None:
-            options["kill_grace"] = math.inf
     call = Call(runtime, fn, {"backend": options["backend"], "priority": _URGENT})
     bound = Bound(fn, args, setup)
     resident = Resident(bound, call.name, Mode.COPIED, registered=True)
     registration = _Registration(pool, call, resident, inputs, outputs)
+    registration.has_setup = setup is not None
     if setup is not None and not call.copies:
         registration.footprint.local = weakref.ref(bound)
     sizes = [size for side in (registration.inputs, registration.outputs) if side for size in side.slot_sizes]

@@ -325,9 +325,10 @@ class BatchEngine(Engine):
         job = child.batch[position]
         self._time_out(job, started, now)
         if job is seat.stopped and started != math.inf and child.pid:
-            if seat.interrupted_at and now - seat.interrupted_at >= self._grace(job):
+            grace = self._grace(job, now - started)
+            if seat.interrupted_at and now - seat.interrupted_at >= grace:
                 child.kill()
-            elif not seat.interrupted_at and now - seat.stopped_at >= self._grace(job):
+            elif not seat.interrupted_at and now - seat.stopped_at >= grace:
                 seat.interrupted_at = now
                 child.interrupt()
 

@@ -190,8 +190,10 @@ class Engine(Dispatcher):
         if job.stop is None and (limit := job.spec.timeout) is not None and now - started > limit:
             self.stop(job, _timed_out(label(job), limit))
 
-    def _grace(self, job: Job) -> float:
-        return min(job.spec.kill_grace, self._longest_grace)
+    def _grace(self, job: Job, ran_for: float) -> float:
+        spec = job.spec
+        patient = spec.finishes_if_cancelled and (spec.timeout is None or ran_for <= spec.timeout)
+        return min(math.inf if patient else spec.kill_grace, self._longest_grace)
 
     def cancel_all(self) -> None:
         with self.deciding:

@@ -50,6 +50,7 @@ class Spec:
         # Holds the jobs that have not started. Whoever removes a job from it owns that job, with or without the lock.
         self.waiting = waiting
         self.kill_grace, self.timeout, self.queue_timeout = kill_grace, timeout, queue_timeout
+        self.finishes_if_cancelled = False  # Only its timeout, or the end of the pool, starts its grace.
         self.priority, self.affinity = priority, affinity
         self.hint = hint  # A mask of workers.
         self.pinned = False  # The hint is a wall.

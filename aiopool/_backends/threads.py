@@ -219,12 +219,12 @@ class ThreadEngine(Engine):
         return seat.started
 
     def _watch(self, seat: ThreadSeat, job: Job, now: float) -> None:
-        self._time_out(job, self._started(seat, job, now), now)
+        self._time_out(job, started := self._started(seat, job, now), now)
         if job.stop is None:
             return
         if seat.stopped is not job:
             seat.stopped, seat.stopped_at = job, now
-        if now - seat.stopped_at >= self._grace(job) and self._interrupt(seat, job):
+        if now - seat.stopped_at >= self._grace(job, now - started) and self._interrupt(seat, job):
             seat.stopped_at = math.inf
 
     def _interrupt(self, seat: ThreadSeat, job: Job) -> bool:

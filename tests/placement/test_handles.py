@@ -227,6 +227,18 @@ async def test_cancelled_call_finishes_if_there_is_a_setup(make_pool, make_gate,
     await until(lambda: journal.read() == ["finished"])
 
 
+@pytest.mark.parametrize("cancelled", [False, True])
+async def test_a_timeout_stops_it_all_the_same(make_pool, gate, cancelled):
+    pool = await make_pool("process", 1, kill_grace=0)
+    handle = await pool.register(lambda state: gate.hold(), setup=int, timeout=0.5)
+    call = asyncio.create_task(handle())
+    await gate.entered()
+    if cancelled:
+        call.cancel()
+    await asyncio.gather(call, return_exceptions=True)
+    assert await pool.schedule(abs, -1) == 1
+
+
 async def test_kill_grace_overrides_that(processes, gate):
     handle = await processes.register(lambda state: gate.hold(), setup=int)
     with pytest.raises(aiopool.JobTimeout):
