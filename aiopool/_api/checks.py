@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numbers
 import operator
-import sys
 from typing import Any
 
 
@@ -32,11 +31,13 @@ def optional_amount(name: str, value: Any) -> float | None:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if isinstance(value, numbers.Rational) and abs(value) > sys.float_info.max:
-        raise ValueError(f"{name} is too large for a float. For no limit, use None or math.inf")
-    if not float(value) >= 0:
+    try:
+        amount = float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large for a float. For no limit, use math.inf") from None
+    if not amount >= 0:
         raise ValueError(f"{name} must be 0 or more, not {value!r}")
-    return float(value)
+    return amount
 
 
 def function(name: str, value: Any) -> None:

@@ -295,7 +295,7 @@ class Pool(Lifecycle):
             fn: Called as ``fn([state,] *bound_args, *args, **kwargs)``.
             *bound_args: Sent once to each worker.
             setup: Makes ``state``, once in each worker process, or once in all for threads. With it, a cancelled call
-                finishes unless ``kill_grace`` says otherwise, so that the state is not lost. ``timeout`` still stops it.
+                finishes unless ``kill_grace`` or ``timeout`` says otherwise, so that the state is not lost.
             inputs: Checked against the arrays among each call's arguments, in order.
             outputs: Checked against the array, or the tuple of arrays, that each call returns.
             **options: The defaults of the handle's calls.

@@ -64,6 +64,7 @@ class ProcessEngine(BatchEngine):
         except Exception as problem:
             with self.deciding:
                 self._worker_lost(seat, caused(PoolError(f"Could not start a worker process: {problem}"), problem))
+            self._spawn_next()
             return
         with self.deciding:
             seat.child = self._by_fd[child.results_fd] = child
@@ -72,6 +73,10 @@ class ProcessEngine(BatchEngine):
             initializers = [*filter(None, (self.config.initializer, self.config.process_initializer))]
             self._add_chore(child, chores.boot, (initializers,), functools.partial(self._booted, child))
             self._release(child, perf_counter())
+
+    def _spawn_next(self) -> None:
+        if self._unspawned:
+            self._start_worker(self._unspawned.popleft())
 
     def _preloaded_old_code(self, nursery: Nursery) -> bool:
         code_versions.refresh()
@@ -238,8 +243,7 @@ class ProcessEngine(BatchEngine):
         kind, number, value, code = message[0]
         if kind == protocol.FORKED:
             nursery.unanswered -= 1
-            if self._unspawned:
-                self._start_worker(self._unspawned.popleft())
+            self._spawn_next()
         with self.deciding:
             child = nursery.children[number]
             if kind == protocol.EXITED:
@@ -259,7 +263,7 @@ class ProcessEngine(BatchEngine):
         else:
             self._old_nurseries.remove(nursery)
         while self._unspawned:
-            self._start_worker(self._unspawned.popleft())
+            self._spawn_next()
         with self.deciding:  # First, so that no job goes to one of them once the template's pid has gone.
             nursery.dead = True
             for child in list(nursery.children.values()):
