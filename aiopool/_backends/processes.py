@@ -92,6 +92,8 @@ class ProcessEngine(BatchEngine):
                 self._retire(child, replace=False)
                 self._worker_lost(seat, failure)
                 return
+            if self.config.preload and code_versions.reloaded(child.nursery.code_version, child.modules):
+                child.outdated = True  # The reload came after the fork, but before we knew what it had inherited.
             if boot.value is not None:
                 self._assigned.report(*boot.value)
             child.ready = child.nursery.proven = True

@@ -6,7 +6,11 @@ Each look that finds a change makes a new version. A worker is sent the records 
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib.util
+import marshal
 import os
+import struct
 import sys
 import threading
 from collections.abc import Iterator
@@ -17,22 +21,31 @@ from typing import Any, NamedTuple
 from .. import _os
 from . import functions, modules
 
-EDITED = -1  # The size of a file that had already changed when we first looked.
+_EDITED = -1  # The size of a file that had already changed when we first looked.
+_WRAPPERS = FunctionType, type(functools.cache(len))
+_PYC_HEADER = struct.Struct("<4s3I")  # The magic number, flags, and the time and size of the source.
 
 
 class Record(NamedTuple):
     name: str
-    file: str | None  # None for Python's own modules, and for those without one.
-    size: int
-    source: bytes | None  # Of the user's own modules. An installed package is told by its size alone.
-    reloaded: bool
+    file: str | None = None  # None for Python's own modules, and for those without one.
+    size: int = 0  # An installed package's file is told by this alone.
+    source: bytes | None = None  # Of the user's own modules.
+    bytecode: bytes | None = None  # Marshalled, if that source is not what was imported.
+    reloaded: bool = False
+
+    def code(self) -> CodeType:
+        if self.bytecode is not None:
+            return marshal.loads(self.bytecode)  # type: ignore[no-any-return]
+        return compile(self.source or b"", self.file or self.name, "exec", dont_inherit=True)
 
 
 _lock = threading.RLock()
 _records: dict[str, tuple[int, Any, Record]] = {}  # Under the lock. By name: the version, the spec and the record.
 reloads: dict[str, int] = {}  # Changed under the lock. By name: the version that last replaced a module.
 version = 0  # Changed under the lock.
-_latest: tuple[int, object, dict[str, Any], object] = (0, None, {}, None)  # See `refresh`.
+_UNKNOWN: tuple[int, Any, dict[str, Any], Any] = 0, None, {}, None
+_latest = _UNKNOWN  # How sys.modules ended at the last look.
 _shell: Any = None  # IPython's, once we follow its autoreload.
 
 
@@ -64,9 +77,10 @@ def reloaded(known: int, names: set[str]) -> list[str]:
 
 def _scope(module: object) -> dict[str, Any]:
     try:
-        return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]  # It wakes no lazy module.
-    except AttributeError:
+        scope = object.__getattribute__(module, "__dict__")  # This wakes no lazy module.
+    except Exception:
         return {}
+    return scope if type(scope) is dict else {}
 
 
 def _scan() -> None:
@@ -77,14 +91,17 @@ def _scan() -> None:
     for name, module in loaded.items():
         scope = _scope(module)
         spec, known = scope.get("__spec__"), _records.get(name)
-        if name == "__main__" or getattr(spec, "name", None) != name:
+        if name == "__main__" or getattr(spec, "name", None) != name or (known is not None and known[1] is spec):
             continue
-        # A module that looks edited may only have been in the middle of its reload.
-        if known is None or known[1] is not spec or known[2].size == EDITED:
-            _note(spec, _read(spec, scope, known and known[2]), known is not None and known[1] is not spec)
+        # Ask after reading the spec. Otherwise: 1. no reload is running; 2. one begins, and sets the spec; 3. we
+        # record the old functions under that, and take the reload's end for no change.
+        if name in vars(importlib)["_RELOADING"]:
+            latest = _UNKNOWN
+        else:
+            _note(spec, _read(spec, scope, known and known[2]), known is not None)
     for name in _records.keys() - loaded.keys():
-        if _records[name][1] is not None:  # Its next import may find another file.
-            _note(None, Record(name, None, 0, None, True), True)
+        if _records[name][2].source is not None:  # Its next import reads the file again.
+            _note(None, Record(name, reloaded=True), True)
     _follow_autoreload()
     _latest = latest
 
@@ -105,31 +122,48 @@ def _read(spec: Any, scope: dict[str, Any], before: Record | None) -> Record:
         with contextlib.suppress(OSError):
             status = os.stat(file)
             if type(spec.loader) is not SourceFileLoader or "-packages" in file or name.startswith("aiopool."):
-                return Record(name, file, status.st_size, None, again)
-            source = spec.loader.get_data(file)
-            if status.st_mtime < _os.started_at() or _defines(source, file, scope):
-                return Record(name, file, len(source), source, again)
-            if before is not None and before.source is not None and _defines(before.source, file, scope):
-                return before  # Its reload has failed.
-            return Record(name, file, EDITED, None, again)
-    return Record(name, None, 0, None, again)
+                return Record(name, file, status.st_size, reloaded=again)
+            current = Record(name, file, source=spec.loader.get_data(file), reloaded=again)
+            if status.st_mtime < _os.started_at():
+                return current
+            # It may have been edited since it was imported, or its reload may have failed.
+            candidates = current._replace(bytecode=_outdated_bytecode(spec, status)), current, before
+            matching = (record for record in candidates if record is not None and _defines(record, scope))
+            return next(matching, Record(name, file, _EDITED, reloaded=again))
+    return Record(name, reloaded=again)
 
 
-def _defines(source: bytes, file: str, scope: dict[str, Any]) -> bool:
-    """Return whether a module's functions and methods, as they are now, could have come from this source."""
+def _outdated_bytecode(spec: Any, source: os.stat_result) -> bytes | None:
+    """Return the code that a module's import has cached, if that is not of the file as it is now."""
+    if sys.dont_write_bytecode or not os.access(os.path.dirname(spec.cached or ""), os.W_OK):
+        return None  # The import could not bring it up to date.
+    with contextlib.suppress(OSError, struct.error):
+        data: bytes = spec.loader.get_data(spec.cached)
+        magic, flags, *stamp = _PYC_HEADER.unpack_from(data)
+        if (magic, flags) == (importlib.util.MAGIC_NUMBER, 0) and stamp != [int(source.st_mtime), source.st_size]:
+            return data[_PYC_HEADER.size :]
+    return None
+
+
+def _defines(record: Record, scope: dict[str, Any]) -> bool:
+    """Return whether a module's functions and methods, as they are now, could have come from a record's code."""
+    if record.source is None:
+        return False
     try:
-        whole = compile(source, file, "exec", dont_inherit=True)
-    except (SyntaxError, ValueError):
+        whole = record.code()
+    except (SyntaxError, ValueError, EOFError):
         return False
     written: dict[str, set[object]] = {}
     for code in _nested(whole):
         written.setdefault(code.co_qualname, set()).add(_meaning(code))
     values = list(scope.values())
     values += [member for cls in values if issubclass(type(cls), type) for member in list(vars(cls).values())]
+    values += [_scope(value).get("__wrapped__") for value in values if type(value) in _WRAPPERS]
     live = [value.__code__ for value in values if type(value) is FunctionType and value.__globals__ is scope]
-    live = [code for code in live if code.co_filename == file and "<" not in code.co_qualname]
+    live = [code for code in live if code.co_filename == record.file and "<" not in code.co_qualname]
     # A reload leaves behind the functions that are no longer in the file.
-    return all(_meaning(code) in written[code.co_qualname] for code in live if code.co_qualname in written)
+    found = [code for code in live if code.co_qualname in written]
+    return all(_meaning(code) in written[code.co_qualname] for code in found) and bool(record.source or not live)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -161,11 +195,10 @@ def _before_cell(info: object = None) -> None:
             if record.source is None or record.file is None or name not in sys.modules:
                 continue
             with contextlib.suppress(OSError):
-                source, scope = spec.loader.get_data(record.file), _scope(sys.modules[name])
-                if source != record.source and (
-                    _defines(source, record.file, scope) or not _defines(record.source, record.file, scope)
-                ):
-                    _note(spec, Record(name, record.file, len(source), source, True), True)
+                edited = Record(name, record.file, source=spec.loader.get_data(record.file), reloaded=True)
+                scope = _scope(sys.modules[name])
+                if edited.source != record.source and (_defines(edited, scope) or not _defines(record, scope)):
+                    _note(spec, edited, True)
 
 
 def _replace_lock() -> None:

@@ -16,7 +16,7 @@ import pickle
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .._errors import SerializationError
@@ -32,7 +32,8 @@ _Ticket = tuple[int, int]  # The generator's id, and the serial number of its st
 def _read_bits(bits: Any) -> object:
     if type(bits).__name__ == "MT19937" and type(bits).__module__.startswith("numpy."):
         return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)  # Its `state` takes a hundred times as long.
-    return pickle.dumps(bits.state)
+    state = bits.state
+    return state if type(bits).__name__ in ("PCG64", "PCG64DXSM") else pickle.dumps(state)  # The others' have arrays.
 
 
 def _reseed_bits(bits: Any) -> None:
@@ -180,30 +181,36 @@ if hasattr(os, "register_at_fork"):
 
 
 # By module: how to read, set and reseed the generator behind its functions.
-_GLOBALS = {
-    "random": ("getstate", "setstate", "seed"),
-    "numpy.random": ("get_state", "set_state", "seed"),
-    "torch": ("get_rng_state", "set_rng_state", "default_generator.seed"),
+_GLOBALS: dict[str, tuple[str, dict[str, Any], str, str]] = {
+    "random": ("getstate", {}, "setstate", "seed"),
+    "numpy.random": ("get_state", {"legacy": False}, "set_state", "seed"),
+    "torch": ("get_rng_state", {}, "set_rng_state", "default_generator.seed"),
 }
+_aside: dict[str, Any] = {}  # The states that are not in use.
 
 
-def reseed_globals(names: Iterable[str] = _GLOBALS) -> None:
-    for name in names:
-        if (seed := modules.attribute(sys.modules.get(name), _GLOBALS[name][2])) is not None:
-            seed()
+def _global_generators() -> Iterator[tuple[str, Callable[[], Any], Callable[[Any], object], Callable[[], object]]]:
+    for name, (read, options, *others) in _GLOBALS.items():
+        methods = [modules.attribute(sys.modules.get(name), method) for method in (read, *others)]
+        if all(methods):
+            yield name, functools.partial(methods[0], **options), methods[1], methods[2]
 
 
-@contextlib.contextmanager
-def globals_kept() -> Iterator[None]:
-    """Undo what an import does to the global generators. A seed that it sets would be the same in every worker."""
-    readers = {name: getattr(sys.modules.get(name), methods[0], None) for name, methods in _GLOBALS.items()}
-    states = {name: read() for name, read in readers.items() if read is not None}
-    try:
-        yield
-    finally:
-        for name, state in states.items():
-            getattr(sys.modules[name], _GLOBALS[name][1])(state)
-        reseed_globals(_GLOBALS.keys() - states.keys())
+def reseed_globals() -> None:
+    for _, _, _, reseed in _global_generators():
+        reseed()
+
+
+def swap_globals() -> None:
+    """Change between the states that jobs draw from and those that imports do.
+
+    A module that seeds a global generator does so alike in every worker. Later imports may rely on that, but jobs
+    would repeat each other's numbers.
+    """
+    for name, read, restore, reseed in _global_generators():
+        other, _aside[name] = _aside.get(name), read()
+        with contextlib.suppress(ValueError):  # numpy has been given another kind of bit generator since.
+            reseed() if other is None else restore(other)
 
 
 def find_all() -> list[Callable[[], object]]:

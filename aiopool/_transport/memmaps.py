@@ -24,6 +24,10 @@ class _File(NamedTuple):
 _files: weakref.WeakKeyDictionary[mmap.mmap, _File | None] = weakref.WeakKeyDictionary()
 
 
+# What has been mapped for views that arrived. Each mapping takes a descriptor, and a map may return thousands of rows.
+_roots: weakref.WeakValueDictionary[tuple[_File, str, int, int], Any] = weakref.WeakValueDictionary()
+
+
 def _file_at(path: Any) -> _File | None:
     try:
         status = os.stat(path)
@@ -90,6 +94,7 @@ def refer(root: Any, parcel: Parcel) -> Reference | None:
 def _map(path: str, identity: tuple[int, int], mode: Any, offset: int, nbytes: int) -> Any:
     if not (file := _File(path, identity)).is_there():
         raise FileNotFoundError(f"the file of a np.memmap, {path}, was deleted or replaced while the array was sent")
-    root: Any = np.memmap(path, np.uint8, mode, offset, nbytes)
-    _files[root.base] = file
+    if (root := _roots.get(key := (file, mode, offset, nbytes))) is None:
+        root = _roots[key] = np.memmap(path, np.uint8, mode, offset, nbytes)
+        _files[root.base] = file
     return root

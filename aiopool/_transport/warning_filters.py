@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import builtins
+import copyreg
 import functools
+import threading
+import typing
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 Filter = tuple[str, Any, Any, Any, int]  # As in `warnings.filters`: action, message, category, module and line.
@@ -19,9 +23,18 @@ _adopted: set[Filter] = set()
 
 def portable(filters: Any = None) -> list[Portable]:
     return [
-        (action, message, tuple(map(_name, kind if type(kind) is tuple else [kind])), module, line)
+        (action, message, tuple(_names(kind)), module, line)
         for action, message, kind, module, line in (in_effect() if filters is None else filters)
     ]
+
+
+def _names(category: Any) -> Iterator[tuple[str, str]]:
+    """A filter may have whatever ``issubclass`` takes."""
+    if isinstance(category, type):
+        yield _name(category)
+    else:
+        for part in category if type(category) is tuple else typing.get_args(category):
+            yield from _names(part)
 
 
 def _name(cls: type) -> tuple[str, str]:
@@ -39,7 +52,29 @@ class _ByName(type):
 
 @functools.cache
 def _category(names: tuple[tuple[str, str], ...]) -> type:
-    return _ByName(names[0][1], (Warning,), {"names": frozenset(names)})
+    if len(names) == 1 and names[0][0] == "builtins":
+        return getattr(builtins, names[0][1])  # type: ignore[no-any-return]
+    return _ByName("Category", (Warning,), {"names": frozenset(names)})
+
+
+copyreg.pickle(_ByName, lambda cls: (_category, (tuple(cls.names),)))  # scikit-learn sends filters to its workers.
+
+
+class _Quiet(threading.local):
+    on = False
+
+
+class _OnQuietThread(type):
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return quiet.on
+
+
+class _AnyWarning(Warning, metaclass=_OnQuietThread):
+    pass
+
+
+quiet = _Quiet()
+QUIET: Filter = "ignore", None, _AnyWarning, None, 0  # It ignores every warning, but only of a thread that is `quiet`.
 
 
 def adopt(theirs: list[Portable]) -> None:
@@ -56,4 +91,4 @@ def replace(filters: list[Filter]) -> None:
 
 
 def changed_by_job() -> bool:
-    return any(entry not in _adopted and entry not in own for entry in in_effect())
+    return any(entry not in _adopted and entry not in own and entry is not QUIET for entry in in_effect())

@@ -43,9 +43,9 @@ class _Loader(SourceFileLoader):
         record = _records[fullname]
         with contextlib.suppress(OSError):
             # Cached bytecode is told by the size and the second of an edit, which a quick second edit can repeat.
-            if not record.reloaded and self.get_data(self.path) == record.source:
+            if not (record.reloaded or record.bytecode) and self.get_data(self.path) == record.source:
                 return super().get_code(fullname)
-        return self.source_to_code(record.source or b"", self.path)
+        return record.code()
 
 
 class _Finder:
@@ -71,6 +71,8 @@ class _Importing(threading.local):
 
 
 _importing = _Importing()
+_lock = threading.RLock()
+_importers = 0  # Under the lock. Threads that are importing.
 _find_and_load: Callable[..., Any] = vars(sys.modules["_frozen_importlib"])["_find_and_load"]
 
 
@@ -94,23 +96,37 @@ def _import(name: str, *args: Any) -> Any:
 @contextlib.contextmanager
 def _outermost() -> Iterator[None]:
     filters = list(warning_filters.in_effect())
-    import_arrays.reveal()
+    _count_importers(1)
     try:
-        with generators.globals_kept():
-            yield
+        yield
     finally:
-        import_arrays.hide()
-        warning_filters.own[:0] = [entry for entry in warning_filters.in_effect() if entry not in filters]
+        _count_importers(-1)
+        added = [entry for entry in warning_filters.in_effect() if entry not in filters]
+        warning_filters.own[:0] = [entry for entry in added if entry is not warning_filters.QUIET]
         flush()
+
+
+def _count_importers(change: int) -> None:
+    """While any thread imports, the process has its imports' arrays and random numbers in place of its jobs'."""
+    global _importers
+    with _lock:
+        _importers += change
+        if _importers == (change > 0):
+            if report is not None:  # The template's generators are reseeded in each worker anyway.
+                generators.swap_globals()
+            (import_arrays.reveal if _importers else import_arrays.hide)()
 
 
 def _again(name: str, *args: Any) -> Any:
     """Import what the caller has imported. Its warnings were issued there, and its settings come from there."""
-    filters, show, context = list(warning_filters.in_effect()), warnings.showwarning, contextvars.copy_context()
-    warnings.simplefilter("ignore")
+    filters, show = list(warning_filters.in_effect()), warnings.showwarning
+    context = call_settings.without_settings(contextvars.copy_context())
+    warning_filters.replace([warning_filters.QUIET, *filters])
+    warning_filters.quiet.on = True
     try:
         return context.run(_find_and_load, name, *args)
     finally:
+        warning_filters.quiet.on = False
         warning_filters.replace(filters)
         warnings.showwarning = show
         for variable, value in call_settings.without_settings(context).items():
@@ -134,3 +150,4 @@ def install() -> None:
     sys.meta_path.insert(0, _Finder)
     vars(sys.modules["_frozen_importlib"])["_find_and_load"] = _import
     heap.for_imports = _allocate
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

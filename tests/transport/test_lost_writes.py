@@ -183,3 +183,9 @@ async def test_what_torch_knows_of_a_tensor_travels(processes, torch):
     assert type(again.weight) is torch.nn.Parameter and again.weight.requires_grad
     assert torch.equal(again.weight, model.weight) and torch.equal(sparse_again.to_dense(), torch.eye(3))
     assert empty.shape == (0, 3)
+
+
+async def test_rows_of_a_memmap_that_come_back_share_one_mapping(processes, tmp_path):
+    mapped = make_memmap(tmp_path)
+    rows = await processes.map(lambda index: mapped[index % 6], range(200))
+    assert len({row.ctypes.data for row in rows}) == 6

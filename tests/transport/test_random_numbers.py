@@ -201,3 +201,17 @@ async def test_a_bad_seed_is_named(pool):
         await pool.parallel_for(1, max, seed=1.0)
     with pytest.raises(TypeError, match="'seed' is an option of many-item calls only"):
         await pool.schedule(abs, 1, seed=1)
+
+
+async def test_imports_draw_apart_from_jobs(make_pool, make_module):
+    seeder = make_module("import numpy as np\nnp.random.seed(0)\ndef draw(): return np.random.rand()")
+    table = make_module("import numpy as np\nNUMBER = np.random.rand()")
+    name = table.__name__
+
+    def job():
+        np.random.seed(1)
+        return __import__(name).NUMBER, np.random.rand()
+
+    pool = await make_pool("process", 1)
+    assert await pool.schedule(seeder.draw) != table.NUMBER
+    assert await pool.schedule(job) == job()

@@ -147,3 +147,35 @@ def test_autoreload_reaches_the_workers(tmp_path, monkeypatch):
         async def main(): pass
         """,
     )
+
+
+async def test_an_edit_before_the_pool_saw_the_module_is_undone_by_its_bytecode(processes, make_module, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    module = make_module("LIMIT = 1\ndef limit(): return LIMIT")
+    Path(module.__file__).write_text("LIMIT = 22\ndef limit(): return LIMIT")
+    assert await processes.schedule(module.limit) == 1
+
+
+async def test_a_reload_on_another_thread_is_noticed_when_it_ends(processes, make_module, gate):
+    module = make_module(SOURCE.format("old"))
+    await on_each(processes, module.version)
+    module.gate = gate
+    Path(module.__file__).write_text("'gate' in globals() and gate.hold()\n" + SOURCE.format("new"))
+    reloading = asyncio.create_task(asyncio.to_thread(importlib.reload, module))
+    await gate.entered()
+    assert await on_each(processes, module.version) == ["old"] * 2
+    gate.open()
+    await reloading
+    assert await on_each(processes, module.version) == ["new"] * 2
+
+
+async def test_a_job_that_loads_a_module_anew_reads_the_file(processes, make_module, monkeypatch):
+    module = make_module(SOURCE.format(1))
+    name = module.__name__
+    await processes.schedule(module.version)
+    edit(module, 2)
+    assert await processes.schedule(lambda: importlib.reload(importlib.import_module(name)).version()) == 2
+    edit(module, 3)
+    with monkeypatch.context() as patch:
+        patch.delitem(sys.modules, name)
+        assert await on_each(processes, lambda: importlib.import_module(name).version()) == [3, 3]

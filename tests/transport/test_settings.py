@@ -5,12 +5,15 @@ import functools
 import locale
 import logging
 import os
+import pickle
 import sys
 import time
 import warnings
 
 import numpy as np
 import pytest
+
+from aiopool._transport.warning_filters import in_effect
 
 from .scripts import check_script
 
@@ -115,6 +118,16 @@ async def test_an_error_filter_raises_inside_the_job(pool):
         assert await pool.schedule(job) == "raised"
 
 
+async def test_filters_of_any_form_arrive_and_can_be_pickled_on(processes):
+    def job():
+        filters = pickle.loads(pickle.dumps(in_effect()))
+        return [issubclass(kind, filters[0][2]) for kind in (Careful, FutureWarning, UserWarning)]
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", Careful | FutureWarning)
+        assert await processes.schedule(job) == job() == [True, True, False]
+
+
 async def test_a_jobs_own_filters_come_first(pool):
     def job(action):
         with warnings.catch_warnings(action=action):
@@ -137,6 +150,8 @@ async def test_a_workers_import_repeats_neither_warnings_nor_settings(processes,
             def precision(): return decimal.getcontext().prec
             """
         )
+    with decimal.localcontext(prec=4):
+        assert await processes.schedule(module.precision) == 4
     assert await processes.schedule(module.precision) == module.precision() == 28
     with pytest.raises(Careful):
         await processes.schedule(warn)

@@ -116,7 +116,7 @@ def test_preloaded_module_may_make_shared_arrays(tmp_path):
 
 
 HIDDEN = {
-    "computed name": "def find(): return globals()['A'[0]]",
+    "computed name": "def find(): return globals()['a'.upper()]",
     "past any limit": "L = [0] * 10_000 + [{'a': [[[A]]]}]\ndel A\ndef find(): return L[-1]['a'][0][0][0]",
     "library object": "import queue\nQ = queue.Queue()\nQ.put(A)\ndef find(): return Q.queue[0]",
 }
