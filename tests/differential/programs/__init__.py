@@ -1,0 +1,1 @@
+"""The table of programs. Each file runs as a script, and then again as an imported module."""
