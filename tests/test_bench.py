@@ -266,8 +266,7 @@ def test_bench_range_sweeps_blocks_and_shares_the_arrays_that_the_body_writes(pr
 def test_bench_names_what_will_not_pickle_and_recommends_threads(project):
     done, found = bench(project, "work:locked", "--setup", "work:make_lock")
     [line] = [line for line in done.stdout.splitlines() if line.startswith("aiopool process")]
-    assert "pickle" in line
-    assert "_thread.lock" in line
+    assert "_thread.lock cannot go to another process" in line
     assert found["recommended"]["backend"] == "thread"
 
 

@@ -8,6 +8,7 @@ import logging
 import marshal
 import sys
 import warnings
+from collections.abc import Mapping
 from contextvars import Context
 from typing import Any
 
@@ -63,7 +64,8 @@ def _log(fields: dict[str, Any], had_handler: bool) -> None:
 def _record(fields: dict[str, Any]) -> logging.LogRecord:
     error = raised.error if isinstance(raised := fields["exc_info"], Raised) else None
     fields["exc_info"] = None if error is None else (type(error), error, error.__traceback__)
-    record = logging.getLogRecordFactory()(*map(fields.get, _FACTORY_ARGUMENTS))
+    given = fields | {"args": (fields["args"],)} if isinstance(fields["args"], Mapping) else fields
+    record = logging.getLogRecordFactory()(*map(given.get, _FACTORY_ARGUMENTS))
     fields["relativeCreated"] = record.relativeCreated + 1000 * (fields["created"] - record.created)
     if fields["levelname"] == f"Level {fields['levelno']}":  # Only we were told its name.
         del fields["levelname"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +17,9 @@ _PLAIN = frozenset({int, str, float, bytes})
 
 def reduce_member(member: Any, parcel: object) -> Any:
     """Pickle finds a member by its value, but a copy of that may not be equal to it."""
-    cls = type(member)
-    if type(member._value_) in _PLAIN or modules.has_name(cls) or cls.__members__.get(member._name_) is not member:
+    cls: Any = type(member)
+    own_way = cls.__reduce_ex__ is not enum.Enum.__reduce_ex__ and modules.has_name(cls)
+    if type(member._value_) in _PLAIN or own_way or cls.__members__.get(member._name_) is not member:
         return NotImplemented
     return operator.getitem, (cls, member._name_)
 

@@ -51,6 +51,7 @@ class _Link(NamedTuple):
     suppress_context: bool
     members: list[int] | None
     attributes: bytes | str | None  # For a class with a reducer of its own, which seldom knows of those added later.
+    args: bytes | str | None  # Likewise, and for a subclass of a group. Rebuilding those calls for other arguments.
 
 
 def _builtin_base(cls: type[BaseException]) -> Any:
@@ -119,12 +120,14 @@ def reduce_raised(raised: Raised, dumps: Callable[[object], bytes]) -> Any:
         if vars(error) and _builtin_base(type(error)) is None:
             attributes = _attempt(dumps, vars(error))  # Its reducer may exist just to leave these out.
         data = _attempt(dumps, subject)
+        own_args = _builtin_base(type(error)) is None or (members and type(error).__module__ != "builtins")
+        args = _attempt(dumps, error.args) if own_args else None
         steps = traceback.walk_tb(error.__traceback__)
         frames = [(frame.f_code.co_filename, frame.f_code.co_name, line or 0) for frame, line in steps]
         notes = [note for note in vars(error).get("__notes__") or () if isinstance(note, str)]
         cause, context = (None if other is None else position(other) for other in (error.__cause__, error.__context__))
         chain = cause, context, error.__suppress_context__
-        links.append((data, describe(error), frames, notes, *chain, members, attributes))
+        links.append((data, describe(error), frames, notes, *chain, members, attributes, args))
     return _restore, (links,)
 
 
@@ -172,6 +175,9 @@ def _rebuild(link: _Link, members: list[BaseException] | None) -> BaseException:
                 if isinstance(link.attributes, bytes):
                     with contextlib.suppress(Exception):
                         vars(error).update(pickle.loads(link.attributes) | vars(error))
+                if isinstance(link.args, bytes):
+                    with contextlib.suppress(Exception):
+                        error.args = pickle.loads(link.args)
                 return error
             reason = f"it came back as a {type(error).__qualname__}"
         except BaseException as problem:

@@ -94,7 +94,8 @@ def refer(root: Any, parcel: Parcel) -> Reference | None:
 def _map(path: str, identity: tuple[int, int], mode: Any, offset: int, nbytes: int) -> Any:
     if not (file := _File(path, identity)).is_there():
         raise FileNotFoundError(f"the file of a np.memmap, {path}, was deleted or replaced while the array was sent")
-    if (root := _roots.get(key := (file, mode, offset, nbytes))) is None:
-        root = _roots[key] = np.memmap(path, np.uint8, mode, offset, nbytes)
+    root: Any = _roots.get(key := (file, mode, offset, nbytes))
+    if root is None:
+        root = _roots.setdefault(key, np.memmap(path, np.uint8, mode, offset, nbytes))
         _files[root.base] = file
     return root

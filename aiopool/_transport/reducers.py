@@ -23,6 +23,7 @@ from . import (
     heap,
     hints,
     identities,
+    instances,
     modules,
     refusals,
     segments,
@@ -152,6 +153,8 @@ def choose(cls: type) -> Reducer | None:
 
         if hashable and cls in cloudpickle.Pickler.dispatch_table:
             options.append(functools.partial(_borrow, cloudpickle.Pickler.dispatch_table[cls]))
+    if not any(options):
+        options.append(instances.reducer_for(cls))
     if any(options) and hashable and cls not in (FunctionType, type) and _lineage(cls)[0] not in _FOREIGN:
         options.insert(0, _registered)
     reducer = None

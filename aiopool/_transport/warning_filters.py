@@ -57,7 +57,11 @@ def _category(names: tuple[tuple[str, str], ...]) -> type:
     return _ByName("Category", (Warning,), {"names": frozenset(names)})
 
 
-copyreg.pickle(_ByName, lambda cls: (_category, (tuple(cls.names),)))  # scikit-learn sends filters to its workers.
+def _reduce(cls: _ByName) -> Any:
+    return _category, (tuple(cls.names),)
+
+
+copyreg.pickle(_ByName, _reduce)  # scikit-learn sends filters to its workers.
 
 
 class _Quiet(threading.local):

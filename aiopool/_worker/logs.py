@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import logging
 import marshal
+from collections.abc import Mapping
 
 from .._transport import codec, protocol
 from .._transport.exceptions import Raised
 from .._transport.parcel import Parcel
 from .._transport.surroundings import Surroundings
 from .channel import Channel
+from .records import only_atoms
 
 
 class LogForwarder:
@@ -70,11 +72,16 @@ def _lineage(logger: logging.Logger) -> list[logging.Logger]:
 
 
 def _fields(record: logging.LogRecord) -> dict[str, object]:
-    structured = type(record.msg) is dict and not record.args  # JSON formatters read such a message as it is.
+    text, args = record.getMessage(), record.args
+    structured = type(record.msg) is dict and not args  # JSON formatters read such a message as it is.
+    # Filters look at the arguments. Any but plain values may read differently once copied, and so go as text.
+    plain = type(record.msg) is str and only_atoms(
+        map(type, args.values() if isinstance(args, Mapping) else args or ())
+    )
     error = record.exc_info[1] if record.exc_info else None
     fields = vars(record) | {
-        "msg": record.msg if structured else record.getMessage(),
-        "args": None,
+        "msg": record.msg if structured or plain else text,
+        "args": (args or None) if plain else None,
         "exc_info": None if error is None else Raised(error),
     }
     return {name: _field(value) for name, value in fields.items()}

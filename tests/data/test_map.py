@@ -310,6 +310,6 @@ def test_a_bad_argument_is_refused_at_once_by_name(arguments, options, error, te
 
 async def test_a_generator_that_comes_with_every_item_is_refused(processes):
     rng = np.random.default_rng(0)
-    with pytest.raises(TypeError, match="SeedSequence"):
+    with pytest.raises(aiopool.SerializationError, match=r"aiopool\.rng"):
         await processes.map(lambda item, rng: rng.random(), range(100), itertools.repeat(rng))
     assert len(set(await processes.map(lambda rng: rng.random(), rng.spawn(100)))) == 100

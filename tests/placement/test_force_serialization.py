@@ -77,8 +77,8 @@ async def test_many_item_calls_give_their_usual_results(pool):
 
 
 async def test_random_generator_is_refused(pool):
-    with pytest.raises(TypeError, match="SeedSequence"):
-        await pool.parallel_for(2, slice, np.random.default_rng(0))
+    with pytest.raises(aiopool.SerializationError, match=r"aiopool\.rng"):
+        await pool.parallel_for(2, lambda start, stop, rng: rng.random(), np.random.default_rng(0))
 
 
 async def test_handle_keeps_a_snapshot_and_its_state(pool):

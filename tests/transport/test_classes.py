@@ -1,5 +1,6 @@
 """Classes that a worker cannot import stay one class, follow the caller, and are never changed by a result."""
 
+import collections
 import dataclasses
 import enum
 import gc
@@ -465,3 +466,25 @@ def test_a_worker_frees_a_class_that_nothing_uses(tmp_path):
             assert await pool.schedule(count) == 0
         """,
     )
+
+
+class Symbol(str):
+    known = {}  # noqa: RUF012
+
+    def __new__(cls, name):
+        return cls.known.setdefault(name, super().__new__(cls, name))
+
+
+class Doubled(collections.namedtuple("Doubled", "x y")):
+    def __new__(cls, x):
+        return super().__new__(cls, x, 2 * x)
+
+
+class Opaque(enum.Enum):
+    ONLY = object()
+
+
+async def test_values_whose_constructor_does_not_take_them_back_arrive_as_they_were(processes):
+    symbol, doubled, member = await processes.schedule(lambda *values: values, Symbol("a"), Doubled(2), Opaque.ONLY)
+    assert symbol is Symbol("a") and member is Opaque.ONLY
+    assert (type(doubled), doubled) == (Doubled, (2, 4))

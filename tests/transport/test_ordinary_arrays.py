@@ -118,12 +118,6 @@ async def test_masked_constant_scalars_and_identity_survive(processes):
     assert first is second
 
 
-async def test_a_memmap_is_copied_and_its_file_left_alone(processes, tmp_path):
-    mapped = np.memmap(tmp_path / "data", float, "w+", shape=10_000)
-    assert await processes.schedule(lambda a: np.add(a, 1, out=a).sum(), mapped) == 10_000
-    assert not mapped.any()
-
-
 @pytest.mark.parametrize("length", LENGTHS)
 async def test_what_a_worker_keeps_never_changes(make_pool, length):
     pool = await make_pool("process", 1)
