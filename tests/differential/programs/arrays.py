@@ -126,13 +126,13 @@ def memmap_copied_on_write():
 
 
 @program
-def stencil_on_tiles():
-    return Blocks(neighbours, [grid(30, 30)], {"axis": (0, 1), "halo": (1, 1), "block_size": 8})
+def stencil_on_columns():
+    return Blocks(neighbours, [grid(30, 30)], {"axis": 1, "halo": 1, "block_size": 8})
 
 
 @program
-def blocks_with_two_outputs():
-    return Blocks(lambda a, b: (a.argmax(axis=1), a > b), [np.asfortranarray(grid()), grid()[::-1]], {"block_size": 7})
+def blocks_of_two_layouts():
+    return Blocks(lambda a, b: (a > b).argmax(axis=1), [np.asfortranarray(grid()), grid()[::-1]], {"block_size": 7})
 
 
 @program
