@@ -110,7 +110,7 @@ class Gang(Group):
     def add(self, fn: object, args: tuple[Any, ...], on_end: Callable[[Part], None], tag: object = None) -> Part:
         part = Part()
         part.prepare(fn, args, self.spec, self.context.copy())
-        part.on_end, part.tag = on_end, tag
+        part.on_end, part.tag, part.item = on_end, tag, None
         if not self._call.inline:
             self._engine.enqueue(part, self._port)
             return part

@@ -43,7 +43,7 @@ class Stream:
     """Everything here runs on the caller's loop. Use it with ``async with``, and call `take` until it gives nothing.
 
     A chunk stops early when its time is up, and the rest of it is queued again. So a run of slow items among quick
-    ones holds a worker for one item only. In a map, a `Journal` pins a fault on its one item.
+    ones holds a worker for one item only. Where the consumer can tell, a `Journal` pins a fault on its one item.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class Stream:
         self._prefetch, self._go_on = prefetch, go_on
         self._name = call.name
         self._singly = gang.spec.timeout is not None or (go_on and remote)  # Each item is a job for the batcher.
-        self._journaled = call.copies and not remote and numbered
+        self._journaled = call.copies and not remote and (lazy or go_on)
         self._journals: list[Journal] = []  # Those that no chunk is using.
         self._fitting: float = LARGEST_CHUNK  # Results that a journal is expected to hold.
         self._numbered = numbered
@@ -161,7 +161,7 @@ class Stream:
         journal = None
         if self._journaled and len(items) > 1:
             try:
-                journal = self._journals.pop() if self._journals else Journal.allocate(self._lazy or self._go_on)
+                journal = self._journals.pop() if self._journals else Journal.allocate()
             except MemoryError:  # An item that goes alone needs none.
                 self._backlog.appendleft((start + 1, items[1:]))
                 items, self._fitting, self._size = items[:1], 1, 1
@@ -234,18 +234,20 @@ class Stream:
         if failure is not None and (gang.stop is not None or counts_as_cancelled(failure)):
             gang.fail(failure)
             return
-        if failure is not None and journal is not None and not journal.begun:
+        unstarted = not journal.begun if journal else self._numbered and part.item == -1 and len(items) > 1
+        if failure is not None and unstarted:
             # None has run, so one of the items cannot travel. Halving finds it.
             half = len(items) // 2
             self._backlog.extendleft([(start + half, items[half:]), (start, items[:half])])
         else:
             results, failed, full, seconds = reply if failure is None else ([Raised(failure)], True, False, 0)
-            if failure is not None and journal is not None and journal.keeps_records:
+            suspects = 1
+            if failure is not None and journal is not None:
                 results[:0] = open_records(journal.read(), self._name)
-            elif failure is not None and journal is not None:
-                start += journal.begun - 1
+            elif failure is not None:  # It ends the call, unless the item was alone.
+                start, suspects = (start, len(items)) if part.item is None else (start + max(part.item, 0), 1)
             if failed and self._numbered:
-                _number_errors(results, start, len(items) if failure is not None and journal is None else 1)
+                _number_errors(results, start, suspects)
             if len(results) < len(items):
                 self._backlog.append((start + len(results), items[len(results) :]))
             if failure is None:

@@ -163,7 +163,9 @@ class BatchEngine(Engine):
         first = jobs[0]
         try:
             shipment = Shipment(child, budget, self.config, self._assigned)
-            if not self._has_callers_code(child, first, shipment.code_version):
+            if (group := first.spec.group) is not None and not group.code_version:
+                group.code_version = shipment.code_version
+            if code_versions.reloads and not self._has_callers_code(child, first, shipment.code_version):
                 return
             tally = child.seat.tally(first)
             if tally.heavy and budget != math.inf:
@@ -199,12 +201,11 @@ class BatchEngine(Engine):
     def _has_callers_code(self, child: Child, job: Job, version: int) -> bool:
         """Replace a worker that has imported a module which the caller has since reloaded, and return false."""
         group = job.spec.group
-        if group is not None and group.name is not None:
-            group.code_version = group.code_version or version
-            if group.code_version != version and (names := code_versions.reloaded(group.code_version, self._modules)):
-                raise SerializationError(
-                    f"{names[0]} was reloaded during the call of {group.name}, which would have run two versions of it."
-                )
+        in_call = group is not None and group.name is not None and group.code_version != version
+        if group and in_call and (names := code_versions.reloaded(group.code_version, self._modules)):
+            raise SerializationError(
+                f"{names[0]} was reloaded during the call of {group.name}, which would have run two versions of it."
+            )
         if version != child.code_version and code_versions.reloaded(child.code_version, child.modules):
             child.outdated = True
         if child.outdated and child.ready and job.spec is not self._chore_spec:
@@ -247,6 +248,7 @@ class BatchEngine(Engine):
             if child.batch and child.batch[0] is job:
                 self._take_back(child)
                 job.error = codec.failure(f"send the call of {label(job)} to a worker process", problem)
+                job.failed_at(-1)
                 self._end_first(child, perf_counter())
                 self._release(child, perf_counter())
                 self._dispatch()
@@ -393,11 +395,12 @@ class BatchEngine(Engine):
             self.deciding.afterwards.append((relay, (kind, body, child.batch[0].context if child.batch else None)))
 
     def _open_outcome(self, child: Child, job: Job, body: bytes) -> tuple[Wire, object, list[int]]:
-        succeeded, wire, changes, sizes, retire = marshal.loads(body)
+        succeeded, wire, changes, sizes, retire, item = marshal.loads(body)
         leases = codec.hold(wire)  # Before the worker's own hold on them ends.
         child.update_holdings(changes)
         if not succeeded:
             job.error = _NOT_YET_READ
+            job.failed_at(int(item))
         if retire:
             child.worn_out = True
             child.tickets_out.read(_BATCH_SIZE)

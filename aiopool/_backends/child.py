@@ -155,7 +155,8 @@ class Child:
             if len(self._unread) < self._needed:  # Copying what we have after every read would be quadratic.
                 return
             data = bytes(self._unread)
-        at, length, self._needed = 0, len(data), 0
+            self._needed = 0
+        at, length = 0, len(data)
         while at + FRAME.size <= length:
             size, kind, start, end = FRAME.unpack_from(data, at)
             if (limit := at + FRAME.size + size) > length:
@@ -163,4 +164,5 @@ class Child:
                 break
             yield kind, data[at + FRAME.size : limit], start, end
             at = limit
-        self._unread[:] = data[at:]
+        if at < length or self._unread:
+            self._unread[:] = data[at:]

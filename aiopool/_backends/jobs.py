@@ -96,6 +96,9 @@ class Job:
             return False
         return True
 
+    def failed_at(self, item: int) -> None:
+        """Note how far a worker process had got with a chunk."""
+
     def deliver(self) -> None:
         """Hand over the outcome, on the job's loop if it has one. A job that timed out gets a second call."""
         raise NotImplementedError
@@ -153,10 +156,14 @@ class LoopJob(asyncio.Future[Any], Job):
 class Part(Job):
     """A job of a many-item call or of the pool itself, delivered to a callback once it has really ended."""
 
-    __slots__ = (*Job.FIELDS, "__weakref__", "on_end", "tag")
+    __slots__ = (*Job.FIELDS, "__weakref__", "item", "on_end", "tag")
 
     on_end: Callable[[Part], None]
     tag: Any
+    item: int | None  # If it is a chunk that has failed in a process: the last item that began, or -1.
+
+    def failed_at(self, item: int) -> None:
+        self.item = item
 
     def deliver(self) -> None:
         if self.spec.group is not None:

@@ -39,7 +39,7 @@ class Shipment:
         self.child, self.budget, self.variables = child, budget, config.context_vars
         self.amend = (assigned.leave_out if assigned.names else None) if child.ready else config.originals.restore
         self.surroundings = surroundings.current()
-        self.code_version, self.modules = child.code_version, list[Any]()
+        self.code_version = child.code_version
         if self.surroundings is not child.surroundings:
             self.code_version, self.modules = code_versions.since(child.code_version)
         self.orders: list[tuple[Any, ...]] = []

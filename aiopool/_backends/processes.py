@@ -292,6 +292,7 @@ class ProcessEngine(BatchEngine):
             if began or job.stop is not None or job.spec is self._chore_spec or self.ended:
                 culprit = job
                 job.error = _death(child, exitcode, f"while running {label(job)}. The job was not retried")
+                job.failed_at(int(child.page[protocol.ITEM]) if began else -1)
                 self._end_first(child, now)
             self._requeue_batch(child)
         self._route(child, None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 import warnings
@@ -16,10 +17,6 @@ _DECIMAL_FIELDS = "prec", "rounding", "Emin", "Emax", "capitals", "clamp"
 _decimal_fields = operator.attrgetter(*_DECIMAL_FIELDS, "traps")
 
 
-def same_decimals(one: Any, other: Any) -> bool:
-    return bool(_decimal_fields(one) == _decimal_fields(other))
-
-
 def describe_decimal(context: Any) -> dict[str, Any]:
     """Return a decimal context in a form that can be received without importing ``decimal``."""
     traps = {signal.__name__: bool(trapped) for signal, trapped in context.traps.items()}
@@ -32,10 +29,19 @@ def set_default_decimal(decimal: Any, fields: dict[str, Any]) -> None:
         setattr(decimal.DefaultContext, name, value)
 
 
+@functools.cache
+def _usual_decimal() -> Any:
+    """Return the fields of the context that a program starts with, whatever has become of ``DefaultContext``."""
+    decimal = sys.modules["decimal"]
+    traps = [decimal.DivisionByZero, decimal.Overflow, decimal.InvalidOperation]
+    return _decimal_fields(decimal.Context(28, decimal.ROUND_HALF_EVEN, -999_999, 999_999, 1, 0, [], traps))
+
+
 def _read_decimal() -> Step | None:
     decimal = sys.modules["decimal"]
     context = decimal.getcontext()
-    return None if same_decimals(context, decimal.DefaultContext) else (_set_decimal, context)
+    usual = _decimal_fields(context) == _usual_decimal() == _decimal_fields(decimal.DefaultContext)
+    return None if usual else (_set_decimal, context)
 
 
 def _set_decimal(context: Any) -> None:

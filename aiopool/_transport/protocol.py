@@ -19,7 +19,7 @@ LENGTH = struct.Struct("<I")
 # The result pipe carries frames: a header of (length, kind, start time, end time), then that many bytes.
 FRAME = struct.Struct("<IBdd")
 VALUE = 0  # A job's result as a bare pickle; empty for None.
-OUTCOME = 1  # Marshalled: (succeeded, wire, slots kept or dropped, slot sizes used, wants to retire).
+OUTCOME = 1  # Marshalled: (succeeded, wire, slots kept or dropped, slot sizes used, wants to retire, ITEM).
 HOLDINGS = 2  # Marshalled: slots kept or dropped, between jobs.
 LOG = 3  # A pickled log record.
 STDOUT, STDERR = 4, 5  # Marshalled text.
@@ -32,7 +32,8 @@ RUNNING = 0  # Written by the worker: the serial number of the last job that it 
 STARTED = 1  # Written by the worker: when that job began, or infinity once it has ended.
 CANCELLED = 2  # Written by the pool: the serial number of a job that should stop.
 WANTED = 3  # Written by the pool: other work is waiting, so a runner should yield.
-PAGE_BYTES = 32
+ITEM = 4  # Written by the worker: the position in its chunk of the last item that began, or -1.
+PAGE_BYTES = 40
 
 # Sockets carry records of four integers, some with descriptors. The first integer is one of these.
 RECORD = struct.Struct("<4q")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import locale
+import _locale
+import functools
 import logging
+import operator
 import os
 import sys
 import warnings
@@ -11,9 +13,9 @@ from typing import Any, NamedTuple
 
 from . import call_settings, code_versions, functions, warning_filters
 
-
-def _limits() -> tuple[int, int, str]:
-    return sys.getrecursionlimit(), sys.get_int_max_str_digits(), locale.setlocale(locale.LC_ALL)
+# What is compared of decimal's `DefaultContext` on every call. The rest follows when anything else changes.
+_decimal_habits = operator.attrgetter("prec", "rounding")
+_query_locale = functools.partial(_locale.setlocale, _locale.LC_ALL)
 
 
 class Place:
@@ -22,21 +24,26 @@ class Place:
     def __init__(self) -> None:
         self.cwd = _cwd()
         self.path = list(sys.path)
-        self._raw = dict(_raw_environ())
+        # Reading os.environ decodes every entry, which would double the cost of a round trip.
+        self._variables = getattr(os.environ, "_data", os.environ)
+        self._raw = dict(self._variables)
         self.environ = dict(os.environ)
-        self.limits = _limits()
         self.filters = list(warnings.filters)
-        self._decimal = getattr(sys.modules.get("decimal"), "DefaultContext", None)
-        self.decimal = self._decimal and self._decimal.copy()
+        self.limits = sys.getrecursionlimit(), sys.get_int_max_str_digits()
+        self.locale = _query_locale()
 
     def is_current(self) -> bool:
+        """Compare all but the locale, which costs as much as the rest."""
+        try:
+            cwd = os.getcwd()
+        except OSError:
+            cwd = None
         return (
-            self._raw == _raw_environ()
+            cwd == self.cwd
+            and self._raw == self._variables
             and self.path == sys.path
-            and self.cwd == _cwd()
             and self.filters == warnings.filters
-            and self.limits == _limits()
-            and (self._decimal is None or call_settings.same_decimals(self._decimal, self.decimal))
+            and self.limits == (sys.getrecursionlimit(), sys.get_int_max_str_digits())
         )
 
 
@@ -45,11 +52,6 @@ def _cwd() -> str | None:
         return os.getcwd()
     except OSError:  # It has been deleted.
         return None
-
-
-def _raw_environ() -> Any:
-    # Reading os.environ decodes every entry, which would double the cost of a round trip.
-    return getattr(os.environ, "_data", os.environ)
 
 
 class Surroundings(NamedTuple):
@@ -71,7 +73,7 @@ class Surroundings(NamedTuple):
 _canary: Any = logging.getLogger("aiopool.levels")
 # A module that sets up logging without a level shows in the number of loggers and handlers.
 _loggers, _handlers = logging.root.manager.loggerDict, vars(logging)["_handlerList"]
-_latest: tuple[Place, Any, Any, int, Surroundings] | None = None
+_latest: tuple[Place, Any, Any, int, Any, Any, Surroundings] | None = None
 
 
 def current() -> Surroundings:
@@ -80,25 +82,34 @@ def current() -> Surroundings:
     code_version = code_versions.refresh()
     functions.follow_registry()
     if _latest is not None:
-        place, stdout, stderr, count, surroundings = _latest
+        place, stdout, stderr, count, default, habits, surroundings = _latest
         same_logging = _canary._cache and count == len(_loggers) + len(_handlers)
-        same_streams = stdout is sys.stdout and stderr is sys.stderr
-        if same_logging and same_streams and code_version == surroundings.code_version and place.is_current():
+        if (
+            same_logging
+            and stdout is sys.stdout
+            and stderr is sys.stderr
+            and code_version == surroundings.code_version
+            and place.is_current()
+            and place.locale == _query_locale()
+            and (default is None or _decimal_habits(default) == habits)
+        ):
             return surroundings
         if place.path != sys.path or place.cwd != _cwd():
             functions.forget_addresses()
     _canary.disabled = False  # dictConfig disables existing loggers, and a disabled one caches nothing.
     _canary.isEnabledFor(logging.INFO)
     place, count = Place(), len(_loggers) + len(_handlers)
+    default = getattr(sys.modules.get("decimal"), "DefaultContext", None)
+    habits = default and _decimal_habits(default)
     known = (logging.root, *_loggers.copy().values())
     loggers = [logger for logger in known if isinstance(logger, logging.Logger)]
     surroundings = Surroundings(
         place.cwd,
         [os.fspath(entry) for entry in place.path if isinstance(entry, str | os.PathLike)],
         place.environ,
-        place.limits,
+        (*place.limits, place.locale),
         warning_filters.portable(place.filters),
-        place.decimal and call_settings.describe_decimal(place.decimal),
+        call_settings.describe_decimal(default) if default else None,
         code_version,
         {logger.name: logger.level for logger in loggers if logger.level or logger is logging.root},
         [logger.name for logger in loggers if logger.filters],
@@ -106,5 +117,5 @@ def current() -> Surroundings:
         logging.root.manager.disable,
         (sys.stdout is not sys.__stdout__, sys.stderr is not sys.__stderr__),
     )
-    _latest = place, sys.stdout, sys.stderr, count, surroundings
+    _latest = place, sys.stdout, sys.stderr, count, default, habits, surroundings
     return surroundings

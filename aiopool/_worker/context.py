@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
@@ -23,16 +24,23 @@ class Interrupted(KeyboardInterrupt):
 class Worker:
     """A worker as its own jobs see it."""
 
+    page: Any = None  # The cells that a worker process shares with its pool.
+
     def __init__(self, index: int, owner: object) -> None:
         self.index = index
         self.owner = owner
         self.task: asyncio.Task[Any] | None = None  # The `async def` job that is running.
         # Emptied as each job, item or block begins. `rng` fills it, from the seed and position if those are here.
         self.rng: np.random.Generator | tuple[int, int] | None = None
+        self.attend_at = math.inf  # When a chunk of items next has more to do than go on with the next.
         self._runner: asyncio.Runner | None = None
 
     def cancelled(self) -> bool:
         return False
+
+    def attend(self) -> None:
+        """Have a chunk look up after the item in hand. It keeps every other item from paying for a check."""
+        self.attend_at = -math.inf
 
     def wanted(self) -> bool:
         """Return whether other work is waiting for this worker."""

@@ -6,12 +6,16 @@ import os
 import traceback
 from typing import NoReturn
 
+from . import context
+
 depth = 0  # How many forks lie behind this process. A loop that finds it changed after a job is in such a child.
 
 
 def _count() -> None:
     global depth
     depth += 1
+    if context.here.worker is not None:
+        context.here.worker.attend()
 
 
 if hasattr(os, "register_at_fork"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from time import perf_counter
 from types import CoroutineType
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from .._errors import contain
 from .._transport import guards
 from .._transport.exceptions import Raised
+from .._transport.protocol import ITEM
 from . import context, forks
 from .bodies import settle
 from .records import ATOMS, UNFIT, Journal, only_atoms, open_records, record
@@ -45,33 +47,38 @@ def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: J
     failed = full = False
     packed = 0  # How many results there are up to the last that is packed.
     worker, depth, began = context.worker(), forks.depth, perf_counter()
-    # With a journal, what fails a chunk fails its last item. So the item that changes a guarded copy has to be that.
-    guarded = journal is not None and bool(guards.current.guards or guards.standing)
-    marks: Any = [0] if journal is None else journal.marks
-    recorded = journal is not None and journal.keeps_records
-    deadline = began + seconds
+    page, deadline = worker.page, began + seconds
+    # What fails a chunk is put down to its last item. So the item that changes a guarded copy has to be that.
+    guarded = copies and bool(guards.current.guards or guards.standing)
+    worker.attend_at = attend_at = -math.inf if guarded else deadline
     try:
-        for marks[0], item in enumerate(journal.admit(items, results) if journal and recorded else items, 1):
-            worker.rng = None
+        for item in items if journal is None else journal.admit(items, results):
+            if page is not None:
+                page[ITEM] = len(results)
             try:
                 value = fn(*item) if star else fn(item)
+                if type(value) in ATOMS and perf_counter() < worker.attend_at:
+                    results.append(value)
+                    continue
                 if (kind := type(value)) is CoroutineType:
                     kind = type(value := settle(value))
             except BaseException as error:
                 if context.cancelled():
                     raise
                 value, kind, failed = Raised(contain(error)), Raised, True
-            if forks.depth != depth:
-                forks.end_child(value.error if kind is Raised else None)
             results.append(value)
-            if perf_counter() > deadline or (guarded and (full := guards.any_changed())):
-                break
+            if (now := perf_counter()) > worker.attend_at:
+                worker.rng, worker.attend_at = None, attend_at
+                if forks.depth != depth:
+                    forks.end_child(value.error if kind is Raised else None)
+                if now > deadline or (guarded and (full := guards.any_changed())):
+                    break
             if kind in ATOMS or (kind is tuple and only_atoms(map(type, value))):
                 continue
             if failed and not go_on:
                 break
             if copies and len(results) < len(items):
-                if full := (value := record(value, recorded, remote)) is UNFIT:
+                if full := (value := record(value, journal is not None, remote)) is UNFIT:
                     break
                 results[-1] = value
                 if type(value) is tuple:
@@ -80,4 +87,4 @@ def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: J
         return _Sealed(reply, packed, name) if packed else reply
     finally:
         # An error's traceback holds this frame, and would keep them alive in a cycle.
-        results = items = journal = marks = value = reply = None  # type: ignore[assignment]
+        results = items = journal = value = reply = None  # type: ignore[assignment]

@@ -12,6 +12,7 @@ import os
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from .. import _os
@@ -52,6 +53,8 @@ class Mirror:
         self._added_paths: list[str] = []
         self._surroundings: Surroundings | None = None
         self.place = Place()
+        self._new_locale = False  # Asking for the locale after every job would cost more than being told.
+        vars(locale)["setlocale"] = functools.partial(self._set_locale, locale.setlocale)
         self._raw = []
         self._streams: list[Any] = []
         for name, kind in ("stdout", protocol.STDOUT), ("stderr", protocol.STDERR):
@@ -62,6 +65,14 @@ class Mirror:
             self._raw.append(raw)
             self._streams.append(stream)
         self._standard = sys.stdout, sys.stderr  # What each job starts with.
+
+    def _set_locale(self, set_locale: Callable[..., str], category: int, locale: Any = None) -> str:
+        self._new_locale |= locale is not None
+        return set_locale(category, locale)
+
+    def undisturbed(self) -> bool:
+        """Return whether the last job has left the process's settings as they were."""
+        return not self._new_locale and self.place.is_current()
 
     def flush(self) -> None:
         """End a job's output."""
@@ -122,7 +133,7 @@ class Mirror:
         warning_filters.adopt(filters)
         if "decimal" in sys.modules:
             self.follow_decimal(sys.modules["decimal"])
-        self.place = Place()
+        self.place, self._new_locale = Place(), False
 
     def follow_decimal(self, decimal: Any) -> None:
         if self._surroundings is not None and self._surroundings.decimal is not None:
@@ -130,7 +141,8 @@ class Mirror:
 
     def keep_changes(self) -> None:
         """Keep what the initializer added or set, and the streams that it chose."""
-        limits = enumerate(zip(Place().limits, self.place.limits, strict=True))
+        new, old = Place(), self.place
+        limits = enumerate(zip((*new.limits, new.locale), (*old.limits, old.locale), strict=True))
         self._own_limits = {position: now for position, (now, before) in limits if now != before}
         warning_filters.own[:0] = [entry for entry in warnings.filters if entry not in self.place.filters]
         self._keep_streams()

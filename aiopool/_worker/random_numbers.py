@@ -27,6 +27,7 @@ def rng() -> np.random.Generator:
         found = default_rng(found and SeedSequence(found[0], spawn_key=found[1:]))
         if worker is not None:
             worker.rng = found
+            worker.attend()
     return found
 
 

@@ -71,33 +71,32 @@ class Journal:
 
     An item begins only when the record of the one before it is in the journal. So whatever fault ends the chunk
     belongs to the last item that began, and those after it have not run. It is read only if there is no reply.
-    Where a fault ends the whole call, it keeps no records, and only tells which item that was.
     """
 
-    def __init__(self, lease: Lease, keeps_records: bool) -> None:
-        self._lease, self.keeps_records = lease, keeps_records
+    def __init__(self, lease: Lease) -> None:
+        self._lease = lease
         memory = memoryview(lease).cast("B")
         # Mark 0 counts the items that have begun. Mark n is where the n-th record ends.
-        self.marks, self._records = memory[:_MARKS_BYTES].cast("I"), memory[_MARKS_BYTES:_JOURNAL_BYTES]
+        self._marks, self._records = memory[:_MARKS_BYTES].cast("I"), memory[_MARKS_BYTES:_JOURNAL_BYTES]
         self.full = False  # In the worker: a record did not fit.
 
     def __reduce__(self) -> Any:
-        return Journal, (self._lease, self.keeps_records)
+        return Journal, (self._lease,)
 
     @classmethod
-    def allocate(cls, keeps_records: bool) -> Self:
-        return cls(heap.allocate(_JOURNAL_BYTES)[0], keeps_records)
+    def allocate(cls) -> Self:
+        return cls(heap.allocate(_JOURNAL_BYTES)[0])
 
     @property
     def begun(self) -> int:
-        return self.marks[0]
+        return self._marks[0]
 
     def clear(self) -> None:
-        self.marks[0] = 0
+        self._marks[0] = 0
 
     def admit(self, items: list[Any], records: list[Any]) -> Iterator[Any]:
         """Yield each item once the last of ``records`` has been written. It ends early if one does not fit."""
-        memory, dumps = self._records, marshal.dumps
+        marks, memory, dumps = self._marks, self._records, marshal.dumps
         start, room = 0, len(memory)
         for begun, item in enumerate(items):
             if begun:
@@ -105,10 +104,11 @@ class Journal:
                     self.full = True
                     return
                 memory[start:end] = data
-                self.marks[begun] = start = end
+                marks[begun] = start = end
+            marks[0] = begun + 1
             yield item
 
     def read(self) -> list[Any]:
         """Return the records of all items but the last that began."""
-        edges = itertools.pairwise([0, *self.marks[1 : self.begun]])
+        edges = itertools.pairwise([0, *self._marks[1 : self.begun]])
         return [marshal.loads(self._records[start:end]) for start, end in edges]

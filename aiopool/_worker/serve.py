@@ -23,7 +23,7 @@ from .._errors import contain, without_frames_of
 from .._transport import call_settings, codec, copies, functions, generators, guards, heap, modules, protocol, segments
 from .._transport.exceptions import Raised, unwrap
 from .._transport.parcel import Parcel, Wire
-from .._transport.protocol import CANCELLED, LENGTH, RUNNING, STARTED, WANTED, Settings
+from .._transport.protocol import CANCELLED, ITEM, LENGTH, RUNNING, STARTED, WANTED, Settings
 from .._transport.surroundings import Surroundings
 from . import bodies, context, forks, importlib_bootstrap, own_globals, tracker
 from .channel import Channel
@@ -43,7 +43,7 @@ class ProcessWorker(context.Worker):
         self._settings = settings
         results, control = _os.private(FileIO(fds[3], "w")), _os.private(socket.socket(fileno=fds[4]))
         self._channel = heap.allocator = Channel(results, control)
-        self._page = memoryview(self._channel.await_grant(False)[0]).cast("B").cast("d")
+        self.page = memoryview(self._channel.await_grant(False)[0]).cast("B").cast("d")
         self._mirror = Mirror(self._channel, settings)
         self._incoming = select.poll()
         self._incoming.register(self._jobs, select.POLLIN)
@@ -69,14 +69,14 @@ class ProcessWorker(context.Worker):
             end.close()
 
     def cancelled(self) -> bool:
-        return self._page[CANCELLED] == self._page[RUNNING]
+        return bool(self.page[CANCELLED] == self.page[RUNNING])
 
     def _report_imports(self, names: list[str]) -> None:
         if not self._channel.results.closed:
             self._channel.tell(protocol.IMPORTED, marshal.dumps(names))
 
     def wanted(self) -> bool:
-        return bool(self._page[WANTED])
+        return bool(self.page[WANTED])
 
     def _interrupt(self, signum: int, frame: FrameType | None) -> None:
         if self._interruptible and self.cancelled():
@@ -88,12 +88,12 @@ class ProcessWorker(context.Worker):
 
     @contextlib.contextmanager
     def _off_the_clock(self) -> Iterator[None]:
-        started, began = self._page[STARTED], perf_counter()
-        self._page[STARTED] = started + protocol.IMPORT_ALLOWANCE
+        started, began = self.page[STARTED], perf_counter()
+        self.page[STARTED] = started + protocol.IMPORT_ALLOWANCE
         try:
             yield
         finally:
-            self._page[STARTED] = started + perf_counter() - began
+            self.page[STARTED] = started + perf_counter() - began
 
     def boot(self, initializers: Sequence[Callable[[], object]]) -> Any:
         """Returns the globals and class attributes that the initializers assigned."""
@@ -124,7 +124,7 @@ class ProcessWorker(context.Worker):
             for order in orders:
                 left -= 1
                 more = self._run(serial, news, order, left > 0)
-                if not self._mirror.place.is_current():
+                if not self._mirror.undisturbed():
                     self._mirror.restore()
                 if not more:
                     break
@@ -150,8 +150,9 @@ class ProcessWorker(context.Worker):
 
     def _run(self, serial: int, news: tuple[Wire, list[Any]] | None, order: Any, more: bool) -> bool:
         """Run one job and send its outcome. Returns whether we own the next job of the batch."""
-        page, channel = self._page, self._channel
+        page, channel = self.page, self._channel
         start = page[STARTED] = perf_counter()
+        page[ITEM] = -1.0
         page[RUNNING] = serial
         if news is not None:
             importlib_bootstrap.learn(news[1])
@@ -195,7 +196,8 @@ class ProcessWorker(context.Worker):
             with channel.exchange:
                 changes, sizes, channel.sizes = channel.holdings(), channel.sizes, []
                 self._untidy |= any(key in channel.kept for key, _ in changes) or len(channel.kept) > 1
-                channel.send(protocol.OUTCOME, marshal.dumps((succeeded, wire, changes, sizes, retire)), start, end)
+                outcome = succeeded, wire, changes, sizes, retire, page[ITEM]
+                channel.send(protocol.OUTCOME, marshal.dumps(outcome), start, end)
         channel.spares = []
         return more
 

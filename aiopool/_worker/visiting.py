@@ -28,6 +28,10 @@ class Guest(context.Worker):
     def cancelled(self) -> bool:
         return self._host.cancelled()
 
+    def attend(self) -> None:
+        super().attend()
+        self._host.attend()
+
 
 class _Lodger(context.Worker):
     """A thread of an executor in another process. It keeps its loop, on which a handle's state may depend."""
