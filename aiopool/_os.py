@@ -302,6 +302,18 @@ def private_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def _locale_name() -> str:
+    import locale
+
+    return locale.setlocale(locale.LC_ALL)
+
+
+# Gives something else after the locale has changed. glibc counts the changes, and that takes a tenth as long to read.
+locale_version: Callable[[], object] = _locale_name
+if LINUX and hasattr(_libc, "gnu_get_libc_version"):
+    locale_version = partial(getattr, ctypes.c_int.in_dll(_libc, "_nl_msg_cat_cntr"), "value")
+
+
 # CPUs
 
 

@@ -7,6 +7,7 @@ import itertools
 import weakref
 from collections.abc import Iterator, Sequence
 from time import perf_counter
+from types import FunctionType
 from typing import Any
 
 from .._errors import Overloaded
@@ -172,7 +173,8 @@ class Dispatcher:
             elif job.claim():
                 self._begin(seat, job, now)
                 return job
-        seat.last_fn = None
+        if type(fn := seat.last_fn) is not FunctionType or fn.__closure__ or fn.__defaults__ or fn.__kwdefaults__:
+            seat.last_fn = None
         return None
 
     def _begin(self, seat: Seat, job: Job, now: float) -> None:

@@ -94,7 +94,7 @@ class Seat:
         self.tallies = Tallies()  # Written by whoever ends this worker's jobs.
         self.calls = Tallies()  # Under the engine's lock. Many-item calls, counted where they began.
         self.timelines: tuple[list[Span], ...] = ()
-        self.last_fn: object = None  # Saves looking up its tally again. Cleared when the worker goes idle.
+        self.last_fn: object = None  # Saves looking up its tally again. An idle worker keeps none that holds data.
         self.last_tally = Tally(OTHER)
 
     def tally(self, job: Job) -> Tally:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _locale
-import functools
 import logging
 import operator
 import os
@@ -11,11 +10,11 @@ import sys
 import warnings
 from typing import Any, NamedTuple
 
+from .. import _os
 from . import call_settings, code_versions, functions, warning_filters
 
 # What is compared of decimal's `DefaultContext` on every call. The rest follows when anything else changes.
 _decimal_habits = operator.attrgetter("prec", "rounding")
-_query_locale = functools.partial(_locale.setlocale, _locale.LC_ALL)
 
 
 class Place:
@@ -23,27 +22,27 @@ class Place:
 
     def __init__(self) -> None:
         self.cwd = _cwd()
+        self._raw_cwd = self.cwd and os.fsencode(self.cwd)
         self.path = list(sys.path)
         # Reading os.environ decodes every entry, which would double the cost of a round trip.
         self._variables = getattr(os.environ, "_data", os.environ)
         self._raw = dict(self._variables)
         self.environ = dict(os.environ)
         self.filters = list(warnings.filters)
-        self.limits = sys.getrecursionlimit(), sys.get_int_max_str_digits()
-        self.locale = _query_locale()
+        self._versions = sys.getrecursionlimit(), sys.get_int_max_str_digits(), _os.locale_version()
+        self.limits = *self._versions[:2], _locale.setlocale(_locale.LC_ALL)
 
     def is_current(self) -> bool:
-        """Compare all but the locale, which costs as much as the rest."""
         try:
-            cwd = os.getcwd()
+            cwd = os.getcwdb()
         except OSError:
             cwd = None
         return (
-            cwd == self.cwd
+            cwd == self._raw_cwd
             and self._raw == self._variables
             and self.path == sys.path
             and self.filters == warnings.filters
-            and self.limits == (sys.getrecursionlimit(), sys.get_int_max_str_digits())
+            and self._versions == (sys.getrecursionlimit(), sys.get_int_max_str_digits(), _os.locale_version())
         )
 
 
@@ -90,7 +89,6 @@ def current() -> Surroundings:
             and stderr is sys.stderr
             and code_version == surroundings.code_version
             and place.is_current()
-            and place.locale == _query_locale()
             and (default is None or _decimal_habits(default) == habits)
         ):
             return surroundings
@@ -107,7 +105,7 @@ def current() -> Surroundings:
         place.cwd,
         [os.fspath(entry) for entry in place.path if isinstance(entry, str | os.PathLike)],
         place.environ,
-        (*place.limits, place.locale),
+        place.limits,
         warning_filters.portable(place.filters),
         call_settings.describe_decimal(default) if default else None,
         code_version,

@@ -10,12 +10,11 @@ import logging
 import marshal
 from collections.abc import Mapping
 
-from .._transport import codec, protocol
+from .._transport import codec, functions, protocol
 from .._transport.exceptions import Raised
 from .._transport.parcel import Parcel
 from .._transport.surroundings import Surroundings
 from .channel import Channel
-from .records import only_atoms
 
 
 class LogForwarder:
@@ -76,7 +75,11 @@ def _fields(record: logging.LogRecord) -> dict[str, object]:
     structured = type(record.msg) is dict and not args  # JSON formatters read such a message as it is.
     # Filters look at the arguments. Any but plain values may read differently once copied, and so go as text.
     values = args.values() if isinstance(args, Mapping) else args or ()
-    plain = type(record.msg) is str and type(args) in (tuple, dict) and only_atoms(map(type, values))
+    plain = (
+        type(record.msg) is str
+        and type(args) in (tuple, dict)
+        and functions.LEAVES.issuperset(map(id, map(type, values)))
+    )
     error = record.exc_info[1] if record.exc_info else None
     fields = vars(record) | {
         "msg": record.msg if structured or plain else text,

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import _locale
 import codecs
 import functools
 import importlib
 import io
-import locale
 import marshal
 import os
 import sys
 import time
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from .. import _os
@@ -25,7 +24,7 @@ from .logs import LogForwarder
 _LIMITS: list[Any] = [
     sys.setrecursionlimit,
     sys.set_int_max_str_digits,
-    functools.partial(locale.setlocale, locale.LC_ALL),
+    functools.partial(_locale.setlocale, _locale.LC_ALL),
 ]
 
 
@@ -53,8 +52,6 @@ class Mirror:
         self._added_paths: list[str] = []
         self._surroundings: Surroundings | None = None
         self.place = Place()
-        self._new_locale = False  # Asking for the locale after every job would cost more than being told.
-        vars(locale)["setlocale"] = functools.partial(self._set_locale, locale.setlocale)
         self._raw = []
         self._streams: list[Any] = []
         for name, kind in ("stdout", protocol.STDOUT), ("stderr", protocol.STDERR):
@@ -65,14 +62,6 @@ class Mirror:
             self._raw.append(raw)
             self._streams.append(stream)
         self._standard = sys.stdout, sys.stderr  # What each job starts with.
-
-    def _set_locale(self, set_locale: Callable[..., str], category: int, locale: Any = None) -> str:
-        self._new_locale |= locale is not None
-        return set_locale(category, locale)
-
-    def undisturbed(self) -> bool:
-        """Return whether the last job has left the process's settings as they were."""
-        return not self._new_locale and self.place.is_current()
 
     def flush(self) -> None:
         """End a job's output."""
@@ -133,7 +122,7 @@ class Mirror:
         warning_filters.adopt(filters)
         if "decimal" in sys.modules:
             self.follow_decimal(sys.modules["decimal"])
-        self.place, self._new_locale = Place(), False
+        self.place = Place()
 
     def follow_decimal(self, decimal: Any) -> None:
         if self._surroundings is not None and self._surroundings.decimal is not None:
@@ -141,8 +130,7 @@ class Mirror:
 
     def keep_changes(self) -> None:
         """Keep what the initializer added or set, and the streams that it chose."""
-        new, old = Place(), self.place
-        limits = enumerate(zip((*new.limits, new.locale), (*old.limits, old.locale), strict=True))
+        limits = enumerate(zip(Place().limits, self.place.limits, strict=True))
         self._own_limits = {position: now for position, (now, before) in limits if now != before}
         warning_filters.own[:0] = [entry for entry in warnings.filters if entry not in self.place.filters]
         self._keep_streams()

@@ -124,7 +124,7 @@ class ProcessWorker(context.Worker):
             for order in orders:
                 left -= 1
                 more = self._run(serial, news, order, left > 0)
-                if not self._mirror.undisturbed():
+                if not self._mirror.place.is_current():
                     self._mirror.restore()
                 if not more:
                     break
