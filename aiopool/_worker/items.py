@@ -47,14 +47,14 @@ def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: J
     failed = full = False
     packed = 0  # How many results there are up to the last that is packed.
     worker, depth, began = context.worker(), forks.depth, perf_counter()
-    page, deadline = worker.page, began + seconds
+    page, position, deadline = worker.page, -1.0, began + seconds
     # What fails a chunk is put down to its last item. So the item that changes a guarded copy has to be that.
     guarded = copies and bool(guards.current.guards or guards.standing)
     worker.attend_at = attend_at = -math.inf if guarded else deadline
     try:
         for item in items if journal is None else journal.admit(items, results):
             if page is not None:
-                page[ITEM] = len(results)
+                page[ITEM] = position = position + 1.0  # Half the cost of an integer.
             try:
                 value = fn(*item) if star else fn(item)
                 if type(value) in ATOMS and perf_counter() < worker.attend_at:
