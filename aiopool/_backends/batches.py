@@ -10,7 +10,7 @@ from contextvars import Context
 from time import perf_counter
 
 from .. import _os
-from .._errors import PoolError, SerializationError
+from .._errors import PoolError
 from .._scheduler.queues import members
 from .._transport import code_versions, codec, protocol
 from .._transport.parcel import LOOP_BUDGET, TooHeavy, Wire
@@ -18,7 +18,7 @@ from .._transport.protocol import CANCELLED, RUNNING, STARTED, WANTED
 from .child import Child, ProcessSeat
 from .couriers import Couriers
 from .engine import Engine, Host
-from .jobs import Job, Resident, Spec, label
+from .jobs import Job, Resident, label
 from .orders import Shipment, read_reply
 from .originals import Assigned
 from .ports import Port, port_of, post
@@ -38,7 +38,6 @@ class BatchEngine(Engine):
     kind = "process"
     copies = True
     seats: list[ProcessSeat]
-    _chore_spec: Spec
 
     def __init__(self, host: Host, size: int) -> None:
         self.seats = [ProcessSeat(index) for index in range(size)]
@@ -55,8 +54,8 @@ class BatchEngine(Engine):
         """Find something to do for a child whose batch has ended."""
         raise NotImplementedError
 
-    def _replace_outdated(self, child: Child) -> None:
-        """Retire a child whose batch has not been sent, and queue that again."""
+    def _has_callers_code(self, child: Child, job: Job, version: int) -> bool:
+        """Return whether a child may be sent its batch. If not, that has been queued again."""
         raise NotImplementedError
 
     # Who reads which result pipe
@@ -197,22 +196,6 @@ class BatchEngine(Engine):
                 self._send(child, shipment, first)
         if interruption is not None:
             _pass_on_ctrl_c(interruption)
-
-    def _has_callers_code(self, child: Child, job: Job, version: int) -> bool:
-        """Replace a worker that has imported a module which the caller has since reloaded, and return false."""
-        group = job.spec.group
-        in_call = group is not None and group.name is not None and group.code_version != version
-        if group and in_call and (names := code_versions.reloaded(group.code_version, self._modules)):
-            raise SerializationError(
-                f"{names[0]} was reloaded during the call of {group.name}, which would have run two versions of it."
-            )
-        if version != child.code_version and code_versions.reloaded(child.code_version, child.modules):
-            child.outdated = True
-        if child.outdated and child.ready and job.spec is not self._chore_spec:
-            with self.deciding:
-                self._replace_outdated(child)
-            return False
-        return True
 
     def _send(self, child: Child, shipment: Shipment, first: Job) -> None:
         batch = child.batch

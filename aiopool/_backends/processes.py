@@ -14,7 +14,7 @@ from time import perf_counter
 from typing import Any
 
 from .. import _os
-from .._errors import PoolError, WorkerDied, caused
+from .._errors import PoolError, SerializationError, WorkerDied, caused
 from .._transport import code_versions, protocol
 from .._transport.protocol import RUNNING
 from .._worker import chores
@@ -178,11 +178,24 @@ class ProcessEngine(BatchEngine):
         self._unseat(child, replace)
         self.supervisor.rouse()
 
-    def _replace_outdated(self, child: Child) -> None:
-        if not child.buried:
-            self._requeue_batch(child)
-            if child.seat.child is child:
-                self._retire(child, replace=True)
+    def _has_callers_code(self, child: Child, job: Job, version: int) -> bool:
+        """Replace a worker that has imported a module which the caller has since reloaded, and return false."""
+        group = job.spec.group
+        in_call = group is not None and group.name is not None and group.code_version != version
+        if group and in_call and (names := code_versions.reloaded(group.code_version, self._modules)):
+            raise SerializationError(
+                f"{names[0]} was reloaded during the call of {group.name}, which would have run two versions of it."
+            )
+        if version != child.code_version and code_versions.reloaded(child.code_version, child.modules):
+            child.outdated = True
+        if child.outdated and child.ready and job.spec is not self._chore_spec:
+            with self.deciding:
+                if not child.buried:
+                    self._requeue_batch(child)
+                if child.seat.child is child:
+                    self._retire(child, replace=True)
+            return False
+        return True
 
     def _requeue_batch(self, child: Child) -> None:
         """None of its jobs has begun."""

@@ -48,14 +48,25 @@ def _set_decimal(context: Any) -> None:
     modules.load("decimal").setcontext(context.copy())
 
 
-def _read_errstate() -> Step:
+@functools.cache
+def _default(read: Callable[[], Any]) -> Any:
+    return Context().run(read)
+
+
+def _read_errstate() -> Step | None:
     numpy = sys.modules["numpy"]
-    state = numpy.geterr()
+    if (state := numpy.geterr()) == _default(numpy.geterr):
+        return None
     return _set_errstate, state | {"call": numpy.geterrcall() if {"call", "log"} & {*state.values()} else None}
 
 
 def _set_errstate(state: dict[str, Any]) -> None:
     modules.load("numpy").errstate(**state).__enter__()
+
+
+def _read_print_options() -> Step | None:
+    read = sys.modules["numpy"].get_printoptions
+    return None if (options := read()) == _default(read) else (_set_print_options, options)
 
 
 def _set_print_options(options: dict[str, Any]) -> None:
@@ -71,11 +82,7 @@ def _set_filters(filters: list[warning_filters.Portable]) -> None:
 _SETTINGS: list[tuple[str, Callable[[Any], object], Callable[[], Step | None]]] = [
     ("decimal", lambda decimal: decimal.getcontext(), _read_decimal),
     ("numpy", lambda numpy: numpy.errstate().__enter__(), _read_errstate),
-    (
-        "numpy",
-        lambda numpy: numpy.set_printoptions(**numpy.get_printoptions()),
-        lambda: (_set_print_options, sys.modules["numpy"].get_printoptions()),
-    ),
+    ("numpy", lambda numpy: numpy.set_printoptions(**numpy.get_printoptions()), _read_print_options),
 ]
 if getattr(sys.flags, "context_aware_warnings", False):
     _SETTINGS.append(

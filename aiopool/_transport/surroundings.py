@@ -25,7 +25,7 @@ class Place:
         self._raw_cwd = self.cwd and os.fsencode(self.cwd)
         self.path = list(sys.path)
         # Reading os.environ decodes every entry, which would double the cost of a round trip.
-        self._variables = getattr(os.environ, "_data", os.environ)
+        self._environ, self._variables = os.environ, getattr(os.environ, "_data", os.environ)
         self._raw = dict(self._variables)
         self.environ = dict(os.environ)
         self.filters = list(warnings.filters)
@@ -39,6 +39,7 @@ class Place:
             cwd = None
         return (
             cwd == self._raw_cwd
+            and self._environ is os.environ
             and self._raw == self._variables
             and self.path == sys.path
             and self.filters == warnings.filters
