@@ -221,6 +221,7 @@ class Resident:
             try:
                 if self.parcel is None:
                     parcel = Parcel(self.mode, budget=budget, remote=remote, amend=amend)
+                    parcel.snapshot = self.registered
                     codec.pack(self.target, parcel, _RESEND_LIMIT)
                     copies = parcel.size if self.mode is Mode.COPIED else 0
                     self.keep |= max(codec.pickle_length(parcel.wire), copies) > _RESEND_LIMIT

@@ -136,10 +136,11 @@ def _reduce_subclass(array: Array, parcel: Parcel) -> Any:
         _by_reference(plain) or all(getattr(cls, name) is getattr(np.ma.MaskedArray, name) for name in _HOOKS)
     ):
         parts: Any = array
+        frozen = parcel.mode is Mode.FROZEN
         added = {name: value for name, value in vars(array).items() if name not in _MASKED_FIELDS}
         added = {} if cls is np.ma.MaskedArray else added  # Its data brings those that it has of that.
         own = (added, None, None, _add_attributes) if added else ()
-        return _masked, (cls, parts.data, np.ma.getmask(array), parts._fill_value, parts.hardmask), *own
+        return _masked, (cls, parts.data, np.ma.getmask(array), parts._fill_value, parts.hardmask, frozen), *own
     if all(getattr(cls, name) is getattr(np.ndarray, name) for name in _HOOKS):
         # A memmap's attributes describe this process's mapping.
         return _subclass, (cls, plain, {} if isinstance(array, np.memmap) else getattr(array, "__dict__", {}))
@@ -184,8 +185,11 @@ def _guard(array: Array, error: Callable[[], Exception]) -> Array:
     return array
 
 
-def _masked(cls: Any, data: Array, mask: Any, fill_value: Any, hard_mask: bool) -> Any:
-    return np.ma.MaskedArray.__new__(cls, data, mask=mask, fill_value=fill_value, hard_mask=hard_mask)
+def _masked(cls: Any, data: Array, mask: Any, fill_value: Any, hard_mask: bool, frozen: bool) -> Any:
+    array = np.ma.MaskedArray.__new__(cls, data, mask=mask, fill_value=fill_value, hard_mask=hard_mask)
+    if frozen and mask is np.ma.nomask:  # Masking an element would make a mask that only this copy has.
+        guards.current.guards.append(guards.Comparison(lambda: np.ma.is_masked(array), read_only.lost_write))
+    return array
 
 
 def _subclass(cls: type[Array], plain: Array, attributes: dict[str, Any]) -> Array:

@@ -10,12 +10,13 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, cast
 
-from . import copies, functions, identities, modules
+from . import functions, identities, modules
 from .parcel import Parcel
 
 _MOST_KEPT = 128  # Caches in a worker. A guess at more than a script has; it bounds those that are made on the fly.
 _MOST_OWNERS = 16  # Objects that a cached method may keep alive, if only their identity tells them apart.
 
+_OWN_ATTRIBUTES = "cache_clear", "cache_parameters", "__wrapped__", *functools.WRAPPER_ASSIGNMENTS
 _Token = tuple[bytes, int]  # The process that has the original, and a serial number.
 
 _serial = itertools.count()
@@ -57,8 +58,10 @@ def reduce_cached(wrapper: Any, parcel: Parcel) -> Any:
             return _import, (f"{wrapper.__module__}:{wrapper.__qualname__}", fn)
         return NotImplemented
     # The function follows in a second step, as it may refer to its wrapper.
-    if parcel.reply:
-        return _returned, (_tokens.get(wrapper), wrapper.cache_parameters()), (fn,), None, None, _fill
+    state = fn, {name: value for name, value in vars(wrapper).items() if name not in _OWN_ATTRIBUTES}
+    if parcel.reply or parcel.snapshot:  # A handle has a cache of its own, as its globals are not those of other calls.
+        original = _tokens.get(wrapper) if parcel.reply else None
+        return _returned, (original, wrapper.cache_parameters()), state, None, None, _fill
     if wrapper not in _clears:
         token = _tokens[wrapper] = identities.process(), next(_serial)
         _originals[token] = wrapper
@@ -70,7 +73,7 @@ def reduce_cached(wrapper: Any, parcel: Parcel) -> Any:
     if len(_originals) <= _MOST_KEPT:
         alive = next(_serial), [reference.key[1] for reference in _originals.valuerefs()]
     arguments = _tokens[wrapper], wrapper.cache_parameters(), _clears[wrapper].count(wrapper), alive
-    return _adopt, arguments, (fn,), None, None, _fill
+    return _adopt, arguments, state, None, None, _fill
 
 
 def _import(address: str, fn: FunctionType) -> Any:
@@ -123,17 +126,16 @@ def _adopt(token: _Token, parameters: dict[str, Any], clears: int, alive: tuple[
     return copy.wrapper
 
 
-def _fill(wrapper: Any, state: tuple[Callable[..., Any]]) -> None:
+def _fill(wrapper: Any, state: tuple[Callable[..., Any], dict[str, Any]]) -> None:
     """Point a copy at the function that this call brought, with its fresh globals."""
     if (entry := _slots.get(wrapper)) is None or wrapper in _clears:
         return
-    [fn] = state
+    fn, attributes = state
+    vars(wrapper).update(attributes)
     functools.update_wrapper(wrapper, fn, updated=())
     is_method = type(fn) is FunctionType and fn.__code__.co_varnames[:1] == ("self",)
     call = (_call_method, (fn, entry[1])) if is_method else (fn, ())
-    point = functools.partial(entry[0]().__setstate__, (*call, None, None))  # type: ignore[union-attr]
-    point()
-    copies.repeat_for_snapshot(point)
+    entry[0]().__setstate__((*call, None, None))  # type: ignore[union-attr]
 
 
 def _call_method(fn: Callable[..., Any], owners: set[int], /, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from . import modules, warning_filters
 
 Step = tuple[Callable[[Any], object], Any]  # Calling the one with the other makes a setting in the current context.
 _DECIMAL_FIELDS = "prec", "rounding", "Emin", "Emax", "capitals", "clamp"
-_decimal_fields = operator.attrgetter(*_DECIMAL_FIELDS, "traps")
+_decimal_fields = operator.attrgetter(*_DECIMAL_FIELDS, "traps")  # The traps are valid only while their context lives.
 
 
 def describe_decimal(context: Any) -> dict[str, Any]:
@@ -31,16 +31,16 @@ def set_default_decimal(decimal: Any, fields: dict[str, Any]) -> None:
 
 @functools.cache
 def _usual_decimal() -> Any:
-    """Return the fields of the context that a program starts with, whatever has become of ``DefaultContext``."""
+    """Return the context that a program starts with, whatever has become of ``DefaultContext``."""
     decimal = sys.modules["decimal"]
     traps = [decimal.DivisionByZero, decimal.Overflow, decimal.InvalidOperation]
-    return _decimal_fields(decimal.Context(28, decimal.ROUND_HALF_EVEN, -999_999, 999_999, 1, 0, [], traps))
+    return decimal.Context(28, decimal.ROUND_HALF_EVEN, -999_999, 999_999, 1, 0, [], traps)
 
 
 def _read_decimal() -> Step | None:
     decimal = sys.modules["decimal"]
     context = decimal.getcontext()
-    usual = _decimal_fields(context) == _usual_decimal() == _decimal_fields(decimal.DefaultContext)
+    usual = _decimal_fields(context) == _decimal_fields(_usual_decimal()) == _decimal_fields(decimal.DefaultContext)
     return None if usual else (_set_decimal, context)
 
 

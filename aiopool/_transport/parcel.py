@@ -48,6 +48,7 @@ class Parcel:
         "remote",
         "reply",
         "size",
+        "snapshot",
         "wire",
         "writable",
     )
@@ -68,6 +69,7 @@ class Parcel:
         self.reply = reply  # It goes from a worker to the caller.
         self.remote = remote  # The receiver cannot map our memory.
         self.amend = amend
+        self.snapshot = False  # It is a handle's, and keeps its globals while other calls bring newer ones.
         self.size = 0  # Bytes copied so far.
         self.writable = False  # The receiver will be able to write to the sender's arrays.
         self.froze_writable = False  # An array that the sender can write to will arrive read-only.

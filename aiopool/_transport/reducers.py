@@ -50,6 +50,12 @@ def _reduce_class(cls: type, parcel: Parcel) -> Any:
     return reduced
 
 
+def _reduce_cached(wrapper: Any, parcel: Parcel) -> Any:
+    if heap.local.shared and not parcel.reply:
+        shared_globals.check_cache(wrapper)
+    return caches.reduce_cached(wrapper, parcel)
+
+
 def _reduce_lease(lease: Lease, parcel: Parcel) -> Any:
     return segments.held, (parcel.refer(lease),)
 
@@ -64,7 +70,7 @@ _FAMILIES: list[tuple[type, Reducer]] = [
     (enum.Enum, enums.reduce_member),
     *((kind, hints.reduce_hint) for kind in (*hints.KINDS, *hints.PARTS)),
     (functools.cached_property, functions.reduce_cached_property),
-    (type(functools.cache(len)), caches.reduce_cached),
+    (type(functools.cache(len)), _reduce_cached),
 ]
 
 

@@ -21,6 +21,7 @@ from . import functions, modules
 
 _LOOKED_AT = 256  # Values within one global, on every call.
 _CACHE_SIZE = 4096
+_HOLDERS = SimpleNamespace, functools.partial, MethodType, type(functools.cache(len))
 _CODE = FunctionType, type, ModuleType
 _Place = tuple[Mapping[str, Any], str, str]  # A namespace, a name in it, and what to call the namespace.
 _places: dict[object, tuple[object, list[_Place]]] = {}  # By ids, with what keeps those from being used again.
@@ -53,6 +54,15 @@ def check(subject: FunctionType | type) -> None:
                 f"{subject.__qualname__} names the shared array {label}.{name}, but a worker imports that module "
                 "and would not have the same array there. Pass the array as an argument"
             )
+
+
+def check_cache(wrapper: Any) -> None:
+    """Raise if a cached function has returned a shared array, as each worker would call it again and make its own."""
+    if wrapper.cache_info().currsize and _holds_shared(wrapper):
+        raise TypeError(
+            f"the cache of {wrapper.__wrapped__!r} holds a shared array, but each worker has a cache of its own and "
+            "would not have the same array there. Pass the array as an argument"
+        )
 
 
 def _survey(subject: FunctionType | type) -> tuple[object, list[_Place]]:
@@ -119,7 +129,7 @@ def _holds_shared(value: object) -> bool:
                 return True
         elif issubclass(kind, (dict, list, tuple, deque)):
             inner = dict.values(item) if issubclass(kind, dict) else item
-        elif issubclass(kind, (SimpleNamespace, functools.partial, MethodType)) or _in_application(kind.__module__):
+        elif issubclass(kind, _HOLDERS) or _in_application(kind.__module__):
             inner = gc.get_referents(item)
         if inner is not None:
             values += itertools.islice(inner, _LOOKED_AT - len(values))

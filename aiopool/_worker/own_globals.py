@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import builtins
+import functools
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from .._transport import functions
+from .._transport import copies, functions
 
 _Scope = dict[str, Any]
 
@@ -43,12 +44,16 @@ def initialize(initializer: Callable[[], object]) -> dict[str, set[str]]:
     for scope, old in before:
         if assigned := {name for name, value in scope.items() if name not in old or old[name] is not value}:
             _homes.setdefault(scope["__name__"], (scope, set()))[1].update(assigned)
-    functions.on_copy = _lend if _homes else None
+    functions.on_copy = _adopt if _homes else None
     return {module: names for module, (_, names) in _homes.items()}
 
 
-def _lend(fn: FunctionType) -> None:
-    scope = fn.__globals__
+def _adopt(fn: FunctionType) -> None:
+    _lend(fn.__globals__)
+    copies.repeat_for_snapshot(functools.partial(_lend, fn.__globals__))
+
+
+def _lend(scope: _Scope) -> None:
     home, names = _homes.get(scope["__name__"], ({}, set()))
     for name in names & home.keys():
         scope[name] = home[name]

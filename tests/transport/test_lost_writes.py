@@ -189,3 +189,11 @@ async def test_rows_of_a_memmap_that_come_back_share_one_mapping(processes, tmp_
     mapped = make_memmap(tmp_path)
     rows = await processes.map(lambda index: mapped[index % 6], range(200))
     assert len({row.ctypes.data for row in rows}) == 6
+
+
+async def test_masking_an_array_that_has_no_mask_yet_is_an_error(processes):
+    def hide(start, stop, array):
+        array[start:stop] = np.ma.masked
+
+    with lost():
+        await processes.parallel_for(4, hide, np.ma.array(aiopool.zeros(4)))

@@ -448,3 +448,36 @@ def test_a_borrowed_executor_keeps_its_own_main(tmp_path):
             assert first == second == (Colour.RED, UNSET, first[2], True, False)
         """,
     )
+
+
+def test_a_handle_has_its_own_cache_and_shares_the_initializers_globals(tmp_path):
+    check_script(
+        tmp_path,
+        """
+        RATE = 1
+
+        def begin():
+            global calls
+            calls = 0
+
+        @functools.cache
+        def price(count):
+            return RATE * count
+
+        price.unit = "EUR"
+
+        def job(count):
+            global calls
+            calls += 1
+            return price(count), price.unit, calls
+
+        async def main():
+            global RATE
+            async with aiopool.Pool(0, 1, "process", initializer=begin) as pool:
+                handle = await pool.register(job)
+                RATE = 5
+                assert await pool.schedule(job, 1) == (5, "EUR", 1)
+                assert await handle(2) == (2, "EUR", 2)
+                assert await pool.schedule(job, 2) == (10, "EUR", 3)
+        """,
+    )

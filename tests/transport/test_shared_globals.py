@@ -1,5 +1,7 @@
 """A function that names a shared array as a global gets that array or is refused."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -169,3 +171,15 @@ async def test_an_array_that_is_assigned_after_the_import_is_refused(processes, 
     module.share()
     with pytest.raises(aiopool.SerializationError, match="names the shared array"):
         await processes.schedule(module.job)
+
+
+async def test_an_array_in_a_cache_is_refused(processes, make_module):
+    module = make_module(
+        "import aiopool, functools\n@functools.cache\ndef get(): return aiopool.zeros(1)\ndef job(): get().fill(1)"
+    )
+    local = functools.cache(lambda: aiopool.zeros(1))
+    for job in module.job, lambda: local().fill(1):
+        job()
+        with pytest.raises(aiopool.SerializationError, match=r"shared array.*as an argument"):
+            await processes.schedule(job)
+    local.cache_clear()
