@@ -29,6 +29,7 @@ from . import bodies, context, forks, importlib_bootstrap, own_globals, tracker
 from .channel import Channel
 from .mirror import Mirror
 
+_IMPORT_FILES = "<frozen importlib._bootstrap>", importlib_bootstrap.__file__
 _TIDY_AFTER = 1000  # Milliseconds of idleness after which views that only cycles keep alive are collected.
 
 
@@ -82,7 +83,7 @@ class ProcessWorker(context.Worker):
         if self._interruptible and self.cancelled():
             self._interruptible = False
             while frame is not None:  # A package that is cut off in mid-import can stay broken for every later job.
-                self._spoiled |= frame.f_code.co_filename == "<frozen importlib._bootstrap>"
+                self._spoiled |= frame.f_code.co_filename in _IMPORT_FILES
                 frame = frame.f_back
             self._channel.exchange.interrupt()
 

@@ -130,3 +130,17 @@ async def test_nothing_that_a_cancelled_job_started_writes_once_its_caller_is_re
     assert await pool.schedule(innocent) == 0
     assert await pool.schedule(threading.active_count) == 1
     assert counter[0] == last
+
+
+async def test_an_interrupt_in_asyncios_own_clean_up_leaves_the_loop_usable(make_pool):
+    async def interrupted():
+        def once(loop):
+            asyncio.events._set_running_loop = real
+            raise KeyboardInterrupt
+
+        real, asyncio.events._set_running_loop = asyncio.events._set_running_loop, once
+
+    pool = await make_pool("process", 1)
+    with pytest.raises(aiopool.JobError, match="KeyboardInterrupt"):
+        await pool.schedule(interrupted)
+    assert await pool.schedule(asyncio.sleep, 0, "next") == "next"

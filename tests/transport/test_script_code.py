@@ -201,7 +201,7 @@ def test_a_cache_keeps_its_entries_until_it_is_cleared(tmp_path):
                 offset = 0
                 first = await pool.schedule(load, 1)
                 handle = await pool.register(load)
-                assert await handle(1) == first
+                assert await handle(1) == await handle(1) != first
                 offset = 10
                 assert await pool.schedule(lambda: load(1)) == first
                 assert (await pool.schedule(load, 2))[1] == 12
