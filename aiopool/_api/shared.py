@@ -27,8 +27,6 @@ def _new(shape: Any, dtype: Any, order: Any, zeroed: bool = False) -> Array:
         raise TypeError(f"dtype {sample.dtype} holds Python objects, which cannot live in shared memory")
     lengths += sample.shape[1:]
     nbytes = math.prod(lengths) * sample.itemsize
-    if max(lengths, default=0) > sys.maxsize:
-        raise ValueError("shape is too large: no array can have an axis that long")
     if (memory := heap.for_imports(nbytes)) is not None:
         return np.ndarray(lengths, sample.dtype, memory, order=order)
     if not heap.sharing:

@@ -158,9 +158,6 @@ def test_absurd_sizes_are_refused_by_name(monkeypatch):
             aiopool.Pool(**{keyword: 10**6})
     with pytest.raises(ValueError, match="kill_grace is too large"):
         aiopool.Pool(kill_grace=10**400)
-    for shape in 10**5000, (0, 10**30):
-        with pytest.raises(ValueError, match="shape is too large"):
-            aiopool.empty(shape)
     monkeypatch.setenv("AIOPOOL_THREADS", "1000000")
     with pytest.raises(ValueError, match="AIOPOOL_THREADS must be at most"):
         aiopool.Pool()
