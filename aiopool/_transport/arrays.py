@@ -18,6 +18,7 @@ from .segments import Lease
 Array = NDArray[Any]
 
 _WRITEABLE = 0x400  # NPY_ARRAY_WRITEABLE. Asking by name warns on the results of np.broadcast_arrays.
+_FROZEN = Mode.FROZEN  # It is looked up for every array.
 _HOOKS = "__reduce__", "__reduce_ex__", "__setstate__"
 _MASKED_FIELDS = "_mask", "_fill_value", "_hardmask", "_sharedmask", "_isfield", "_baseclass", "_optinfo", "_basedict"
 _pointer_at = ctypes.c_size_t.from_address
@@ -26,6 +27,10 @@ _pointer_at = ctypes.c_size_t.from_address
 def _address(array: Array) -> int:
     """Return ``array.ctypes.data`` in a tenth of the time. In numpy's ABI, it is the first field of an array."""
     return _pointer_at(id(array) + object.__basicsize__).value
+
+
+def _is_writeable(array: Array) -> bool:
+    return bool(array.flags.num & _WRITEABLE)
 
 
 def shared_lease(array: Array) -> Lease | None:
@@ -51,13 +56,12 @@ def reduce_array(array: Array, parcel: Parcel) -> Any:
     if dtype.hasobject:
         return _reduce_its_own_way(array, parcel)
     kind = dtype.char if dtype.isbuiltin == 1 else dtype  # A character pickles ten times faster.
-    writeable = bool(array.flags.num & _WRITEABLE)
     if array.base is None:
         pass
     elif (lease := shared_lease(array)) is not None:
         if not parcel.remote:
             return _view, (parcel.refer(lease), *_place(array, lease.address, kind, parcel))
-        if writeable and not parcel.reply:
+        if _is_writeable(array) and not parcel.reply:
             raise TypeError(
                 "a writable shared array cannot go to this executor, as its writes could not come back. "
                 "Pass a read-only view or a copy, and return the result, as map_blocks does"
@@ -65,15 +69,14 @@ def reduce_array(array: Array, parcel: Parcel) -> Any:
     elif (root := memmaps.root_of(array)) is not None:
         if (reference := memmaps.refer(root, parcel)) is not None:
             return _view, (reference, *_place(array, _address(root), kind, parcel))
-        if writeable and not parcel.reply and parcel.mode is not Mode.FROZEN:
+        if _is_writeable(array) and not parcel.reply and parcel.mode is not _FROZEN:
             return _guard, (_Reduced(_reduce_copy(array, kind, parcel)), read_only.lost_memmap_write)
-    parcel.froze_writable |= writeable and parcel.mode is Mode.FROZEN
     return _reduce_copy(array, kind, parcel)
 
 
 def _place(array: Array, start: int, kind: Any, parcel: Parcel) -> tuple[Any, ...]:
     """Describe a view that travels by reference, within memory that begins at ``start``."""
-    writeable = bool(array.flags.num & _WRITEABLE)
+    writeable = _is_writeable(array)
     parcel.writable |= writeable
     return _address(array) - start if array.size else 0, array.shape, array.strides, kind, writeable
 
@@ -81,12 +84,13 @@ def _place(array: Array, start: int, kind: Any, parcel: Parcel) -> tuple[Any, ..
 def _reduce_copy(array: Array, kind: Any, parcel: Parcel) -> Any:
     parcel.spend(array.nbytes)
     order: Any = "F" if array.flags.fnc else "C"
+    if frozen := parcel.mode is _FROZEN:
+        parcel.froze_writable |= _is_writeable(array)
     if array.nbytes < SLOT_THRESHOLD or parcel.remote:
-        rebuild = _inline_frozen if parcel.mode is Mode.FROZEN else _inline
-        return rebuild, (bytearray(array.tobytes(order)), array.shape, kind, order)
+        return _inline_frozen if frozen else _inline, (bytearray(array.tobytes(order)), array.shape, kind, order)
     lease = parcel.slot(array.nbytes)
     np.copyto(copy := np.ndarray(array.shape, array.dtype, lease, order=order), array)
-    if parcel.mode is Mode.FROZEN:
+    if frozen:
         parcel.frozen += ((array, copy),)
     return _copy, (lease.key, array.shape, kind, order, parcel.mode.value)
 
@@ -113,7 +117,7 @@ def _reduce_its_own_way(array: Array, parcel: Parcel) -> Any:
     parcel.spend(array.nbytes)
     if parcel.mode is not Mode.FROZEN:
         return NotImplemented
-    parcel.froze_writable |= bool(array.flags.num & _WRITEABLE)
+    parcel.froze_writable |= _is_writeable(array)
     return _freeze, (_Reduced(array.__reduce_ex__(4)),)
 
 
