@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._transport.arrays import Array, shared_lease
+from .._transport.arrays import Array, is_writeable, shared_lease
 from .._transport.parcel import LOOP_BUDGET
 from .._worker.kinds import CONVERTED, NDARRAYS, kind_of
 from .._worker.kinds.base import LabelledKind
@@ -14,8 +14,6 @@ from .._worker.slices import ALWAYS, IF_READ_ONLY, NEVER
 from .gang import Call
 from .overlap import coincide, may_overlap, rows_may_cross
 from .waiting import off_loop
-
-_WRITEABLE = 0x400  # NPY_ARRAY_WRITEABLE. Asking by name warns on the results of np.broadcast_arrays.
 
 
 def _bytes_as_array(value: Any) -> int:
@@ -84,7 +82,7 @@ class Input:
             # What travels by reference, as a memmap does, arrives read-only; what arrives writable is a copy already.
             self._array = NDARRAYS.read_only(self._array)
             self.copying = IF_READ_ONLY
-        elif any(buffer.flags.num & _WRITEABLE for buffer in self._buffers) and self._seen_by_other_blocks(inputs):
+        elif any(map(is_writeable, self._buffers)) and self._seen_by_other_blocks(inputs):
             self.copying = ALWAYS  # The workers see the caller's own memory.
         if overwritten:
             await off_loop(self._save_from, out_buffers, rows)

@@ -29,7 +29,7 @@ def _address(array: Array) -> int:
     return _pointer_at(id(array) + object.__basicsize__).value
 
 
-def _is_writeable(array: Array) -> bool:
+def is_writeable(array: Array) -> bool:
     return bool(array.flags.num & _WRITEABLE)
 
 
@@ -61,7 +61,7 @@ def reduce_array(array: Array, parcel: Parcel) -> Any:
     elif (lease := shared_lease(array)) is not None:
         if not parcel.remote:
             return _view, (parcel.refer(lease), *_place(array, lease.address, kind, parcel))
-        if _is_writeable(array) and not parcel.reply:
+        if is_writeable(array) and not parcel.reply:
             raise TypeError(
                 "a writable shared array cannot go to this executor, as its writes could not come back. "
                 "Pass a read-only view or a copy, and return the result, as map_blocks does"
@@ -69,14 +69,14 @@ def reduce_array(array: Array, parcel: Parcel) -> Any:
     elif (root := memmaps.root_of(array)) is not None:
         if (reference := memmaps.refer(root, parcel)) is not None:
             return _view, (reference, *_place(array, _address(root), kind, parcel))
-        if _is_writeable(array) and not parcel.reply and parcel.mode is not _FROZEN:
+        if is_writeable(array) and not parcel.reply and parcel.mode is not _FROZEN:
             return _guard, (_Reduced(_reduce_copy(array, kind, parcel)), read_only.lost_memmap_write)
     return _reduce_copy(array, kind, parcel)
 
 
 def _place(array: Array, start: int, kind: Any, parcel: Parcel) -> tuple[Any, ...]:
     """Describe a view that travels by reference, within memory that begins at ``start``."""
-    writeable = _is_writeable(array)
+    writeable = is_writeable(array)
     parcel.writable |= writeable
     return _address(array) - start if array.size else 0, array.shape, array.strides, kind, writeable
 
@@ -85,7 +85,7 @@ def _reduce_copy(array: Array, kind: Any, parcel: Parcel) -> Any:
     parcel.spend(array.nbytes)
     order: Any = "F" if array.flags.fnc else "C"
     if frozen := parcel.mode is _FROZEN:
-        parcel.froze_writable |= _is_writeable(array)
+        parcel.froze_writable |= is_writeable(array)
     if array.nbytes < SLOT_THRESHOLD or parcel.remote:
         return _inline_frozen if frozen else _inline, (bytearray(array.tobytes(order)), array.shape, kind, order)
     lease = parcel.slot(array.nbytes)
@@ -117,7 +117,7 @@ def _reduce_its_own_way(array: Array, parcel: Parcel) -> Any:
     parcel.spend(array.nbytes)
     if parcel.mode is not Mode.FROZEN:
         return NotImplemented
-    parcel.froze_writable |= _is_writeable(array)
+    parcel.froze_writable |= is_writeable(array)
     return _freeze, (_Reduced(array.__reduce_ex__(4)),)
 
 

@@ -13,7 +13,6 @@ import os
 import struct
 import sys
 import threading
-from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -154,7 +153,7 @@ def _defines(record: Record, scope: dict[str, Any]) -> bool:
     except (SyntaxError, ValueError, EOFError):
         return False
     written: dict[str, set[object]] = {}
-    for code in _nested(whole):
+    for code in functions.nested(whole):
         written.setdefault(code.co_qualname, set()).add(_meaning(code))
     values = list(scope.values())
     values += [member for cls in values if issubclass(type(cls), type) for member in list(vars(cls).values())]
@@ -164,13 +163,6 @@ def _defines(record: Record, scope: dict[str, Any]) -> bool:
     # A reload leaves behind the functions that are no longer in the file.
     found = [code for code in live if code.co_qualname in written]
     return all(_meaning(code) in written[code.co_qualname] for code in found) and bool(record.source or not live)
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from _nested(constant)
 
 
 def _meaning(code: CodeType) -> object:

@@ -42,21 +42,21 @@ class Code(NamedTuple):
 _codes: dict[int, tuple[CodeType, Code]] = {}  # By id, as hashing a code object is slow.
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)
 
 
 def examine(code: CodeType) -> Code:
     entry = _codes.get(id(code))
     if entry is None:
-        steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
+        steps = [step for inner in nested(code) for step in dis.get_instructions(inner)]
         reads = dict.fromkeys(step.argval for step in steps if step.opname in _LOADS)
         writes = frozenset(step.argval for step in steps if step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"))
         deletes = frozenset(step.argval for step in steps if step.opname == "DELETE_GLOBAL")
-        attributes = frozenset(name for inner in _nested(code) for name in inner.co_names)
+        attributes = frozenset(name for inner in nested(code) for name in inner.co_names)
         imports = frozenset(_imports(steps))
         if dynamic := not _SEES_ALL_GLOBALS.isdisjoint(reads):
             reads |= dict.fromkeys(_names_in_strings(code, steps, evaluated="eval" in reads or "exec" in reads))
