@@ -41,10 +41,13 @@ def when_imported(name: str, action: Callable[[Any], None]) -> None:
 class _Loader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType | None:
         record = _records[fullname]
-        with contextlib.suppress(OSError):
-            # Cached bytecode is told by the size and the second of an edit, which a quick second edit can repeat.
-            if not (record.reloaded or record.bytecode) and self.get_data(self.path) == record.source:
-                return super().get_code(fullname)
+        # Cached bytecode is told by the size and the second of an edit, which a quick second edit can repeat.
+        if not (record.reloaded or record.bytecode):
+            with contextlib.suppress(OSError, SyntaxError, ValueError):
+                # Compare after loading. Otherwise: 1. the file matches; 2. it is edited; 3. we load the edit.
+                code = super().get_code(fullname)
+                if self.get_data(self.path) == record.source:
+                    return code
         return record.code()
 
 

@@ -179,3 +179,21 @@ async def test_a_job_that_loads_a_module_anew_reads_the_file(processes, make_mod
     with monkeypatch.context() as patch:
         patch.delitem(sys.modules, name)
         assert await on_each(processes, lambda: importlib.import_module(name).version()) == [3, 3]
+
+
+async def test_an_edit_in_the_middle_of_a_workers_import_is_not_read(make_pool, make_module):
+    module = make_module(SOURCE.format("old"))
+    name, file = module.__name__, module.__file__
+
+    def edit_after_the_first_read():
+        def watch(frame, event, result):
+            if event == "return" and result == SOURCE.format("old").encode():
+                sys.setprofile(None)
+                Path(file).write_text(SOURCE.format("new"))
+
+        sys.setprofile(watch)
+        return importlib.import_module(name).version()
+
+    pool = await make_pool("process", 1)
+    assert await pool.schedule(edit_after_the_first_read) == "old"
+    assert "new" in Path(file).read_text()
