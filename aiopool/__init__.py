@@ -28,11 +28,11 @@ if TYPE_CHECKING:
         submit,
     )
     from ._api.handles import Handle
-    from ._api.mapping import Map
     from ._api.options import CallOptions, ManyOptions
     from ._api.pool import Pool
     from ._api.shared import empty, is_shared, share, zeros
     from ._api.stats import Counts, Stats
+    from ._parallel.mapping import Map
 
 __all__ = [
     "ArraySpec",

@@ -3,6 +3,6 @@
 import sys
 
 if __name__ == "__main__":
-    from aiopool.bench._cli import main
+    from .bench._cli import main
 
     sys.exit(main())

@@ -12,7 +12,7 @@ import uvloop
 from hypothesis import settings
 
 import aiopool
-from aiopool._transport import heap
+from aiopool._shm import heap
 
 from .support import PATIENCE, Gate
 

@@ -7,27 +7,27 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aiopool._scheduler import ranges
+from aiopool._core import range_table
 
 
 def simulate(total, cost, runners=2, memory=None, noise=0.0, seed=0):
-    """Return the call's duration, its blocks, and the pace that the next call would remember."""
+    """Return the call's duration, its blocks, and the cost_model that the next call would remember."""
     jitter = random.Random(seed)
-    cells = [0] * ranges.table_length(runners)
-    ranges.fill_table(cells, total)
-    sizers = [ranges.Sizer(ranges.first_pace(memory, None), total // runners) for _ in range(runners)]
+    cells = [0] * range_table.table_length(runners)
+    range_table.fill_table(cells, total)
+    sizers = [range_table.Sizer(range_table.first_cost_model(memory, None), total // runners) for _ in range(runners)]
     free = [(0.0, runner, 0) for runner in range(runners)]
     blocks = []
     while free:
         now, runner, done = heapq.heappop(free)
-        start, stop, _ = ranges.claim(cells, runner, done, sizers[runner], leaving=False)
+        start, stop, _ = range_table.claim(cells, runner, done, sizers[runner], leaving=False)
         if start < stop:
             seconds = cost(start, stop) * (1 + noise * jitter.random())
             sizers[runner].observe(stop - start, seconds)
             blocks.append((start, stop, seconds))
             heapq.heappush(free, (now + seconds + 4e-6, runner, stop - start))
-    assert ranges.units_done(cells) == total
-    return now, blocks, ranges.Pace(*max(sizers, key=lambda sizer: sizer.spent).pace())
+    assert range_table.units_done(cells) == total
+    return now, blocks, range_table.CostModel(*max(sizers, key=lambda sizer: sizer.spent).cost_model())
 
 
 def heavy_between(low, high, light, heavy):
@@ -84,4 +84,7 @@ def test_slow_units_are_not_taken_for_a_fixed_cost():
 
 
 def test_a_first_guess_sets_the_first_block():
-    assert ranges.first_pace(None, cost_per_unit=1000).size > 100 * ranges.first_pace(None, cost_per_unit=None).size
+    assert (
+        range_table.first_cost_model(None, cost_per_unit=1000).size
+        > 100 * range_table.first_cost_model(None, cost_per_unit=None).size
+    )

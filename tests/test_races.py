@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import aiopool
-from aiopool._backends.roster import Roster
+from aiopool._core.roster import Roster
 
 from .support import run_script, until, until_cancelled
 
@@ -22,7 +22,7 @@ def fail_by_turns(first, second):
 
 async def test_workers_that_fail_to_start_by_turns_still_fail_the_call(backend, make_gate, monkeypatch):
     first, second = make_gate(), make_gate()
-    monkeypatch.setattr("aiopool._backends.roster._RETRY_AFTER", 0.05)
+    monkeypatch.setattr("aiopool._core.roster._RETRY_AFTER", 0.05)
     pool = aiopool.Pool(2, 2, backend, initializer=functools.partial(fail_by_turns, first, second))
     call = pool.submit(abs, 1)
     await first.entered()
@@ -73,7 +73,7 @@ async def test_a_callback_that_exits_costs_no_other_job(make_pool, backend, gate
 
 async def test_a_lock_that_ctrl_c_left_held_does_not_keep_the_pool_from_closing(make_pool, backend):
     pool = await make_pool(backend, 1)
-    pool._runtime.engine(backend).deciding.__enter__()
+    pool._runtime.engine(backend).lock.__enter__()
     await pool.aclose()
     with pytest.raises(aiopool.PoolClosed):
         await pool.schedule(abs, 1)
@@ -170,7 +170,7 @@ def test_a_fork_waits_for_an_import_of_ours_on_another_thread(tmp_path, importer
         importing, forking = threading.Event(), threading.Event()
 
         def pause_in_mid_import(frame, event, argument):
-            if frame.f_globals["__name__"] == "aiopool._transport.arrays" and not importing.is_set():
+            if frame.f_globals["__name__"] == "aiopool._pickling.arrays" and not importing.is_set():
                 importing.set()
                 forking.wait()
                 time.sleep(0.2)  # Time in which to fork too early.

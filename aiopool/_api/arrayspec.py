@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._transport.parcel import SLOT_THRESHOLD
-from . import checks
+from .. import _checks
+from .._pickling.pack_state import SLOT_THRESHOLD
 
 
 @dataclass(frozen=True, init=False)
@@ -26,8 +26,8 @@ class ArraySpec:
             dtype = np.dtype(dtype)
         except TypeError as problem:
             raise TypeError(f"dtype must be a numpy dtype, not {dtype!r}") from problem
-        lengths = shape if isinstance(shape, Iterable) else [checks.integer("shape", shape)]
-        checked = (checks.optional_integer("shape", length, -1) for length in lengths)
+        lengths = shape if isinstance(shape, Iterable) else [_checks.integer("shape", shape)]
+        checked = (_checks.optional_integer("shape", length, -1) for length in lengths)
         object.__setattr__(self, "dtype", dtype)
         object.__setattr__(self, "shape", tuple(None if length == -1 else length for length in checked))
 

@@ -12,17 +12,17 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
 
-from .._backends.engine import Engine
-from .._backends.jobs import Resident, Spec
+from .. import _checks
+from .._core.engine import Engine
+from .._core.jobs import CachedCallable, Spec
+from .._core.waiting import off_loop, see_out
 from .._errors import PoolError
 from .._imports import late
-from .._transport.parcel import Mode
+from .._parallel.group import Call, CallGroup
+from .._pickling.pack_state import Mode
 from .._worker.bodies import Bound
-from . import checks
-from .gang import Call, Gang
 from .options import CallOptions
 from .reservations import Reservation
-from .waiting import off_loop, see_out
 
 if TYPE_CHECKING:
     from .arrayspec import Declared
@@ -66,14 +66,14 @@ def _drop_state(bound: Bound | None) -> None:
 class _Registration:
     """What a handle shares with those made by its `options`."""
 
-    def __init__(self, pool: Pool, call: Call, resident: Resident, inputs: Any, outputs: Any) -> None:
+    def __init__(self, pool: Pool, call: Call, cached: CachedCallable, inputs: Any, outputs: Any) -> None:
         self.pool, self.name = pool, call.name
         self.inputs, self.outputs = _declare("inputs", inputs, call.name), _declare("outputs", outputs, call.name)
         self.lock = threading.Lock()
-        self.resident: Resident | None = resident  # Under self.lock. None once released.
+        self.cached: CachedCallable | None = cached  # Under self.lock. None once released.
         self.has_setup = False
         self.calls = 0  # Under self.lock. Those in flight.
-        self.footprint = _Footprint(resident.token, call.engine)
+        self.footprint = _Footprint(cached.token, call.engine)
         weakref.finalize(self, self.footprint.erase_later).atexit = False
 
 
@@ -99,7 +99,7 @@ class Handle(Generic[R]):
         return spec
 
     def __repr__(self) -> str:
-        released = " released" if self._registration.resident is None else ""
+        released = " released" if self._registration.cached is None else ""
         return f"<aiopool.Handle {self._registration.name} backend={self._options['backend']!r}{released}>"
 
     async def __call__(self, /, *args: Any, **kwargs: Any) -> R:
@@ -114,34 +114,34 @@ class Handle(Generic[R]):
         if registration.inputs is not None:
             registration.inputs.check((*args, *kwargs.values()))
         with registration.lock:
-            if (resident := registration.resident) is None:
+            if (cached := registration.cached) is None:
                 raise PoolError(f"The handle of {registration.name} has been released. Register the function again.")
             registration.calls += 1
         job = None
         try:
             if spec.engine.host is not registration.pool._current:
-                spec = self._follow_pool(resident)
-            job = spec.engine.launch(resident, (args, kwargs) if kwargs else (args,), spec)
+                spec = self._follow_pool(cached)
+            job = spec.engine.launch(cached, (args, kwargs) if kwargs else (args,), spec)
             result: R = await job
         except asyncio.CancelledError as cancellation:
             assert job is not None
             await see_out(job, cancellation)
         finally:
-            del job, resident  # An exception's traceback holds this frame, which must not keep the state alive.
+            del job, cached  # An exception's traceback holds this frame, which must not keep the state alive.
             with registration.lock:
                 registration.calls -= 1
-                last = registration.resident is None and not registration.calls
+                last = registration.cached is None and not registration.calls
             if last:
                 registration.footprint.erase()
         if registration.outputs is not None:
             registration.outputs.check(result)
         return result
 
-    def _follow_pool(self, resident: Resident) -> Spec:
+    def _follow_pool(self, cached: CachedCallable) -> Spec:
         """Move to the workers that the pool has since it was reopened, or since this process was forked."""
         spec = self._spec = self._make_spec()
         self._registration.footprint.engine = spec.engine
-        spec.engine.remember(resident)
+        spec.engine.remember(cached)
         return spec
 
     def options(self, **options: Unpack[CallOptions]) -> Handle[R]:
@@ -151,15 +151,15 @@ class Handle(Generic[R]):
             raise ValueError(f"This handle is loaded on backend={backend!r}. Register the function again to move it.")
         handle: Handle[R] = Handle(self._registration, {**self._options, **options, "backend": backend})
         # It has to notice a reopened pool, even if it is the only handle that is ever called there.
-        if (resident := self._registration.resident) is not None and handle._spec.engine is not self._spec.engine:
-            self._follow_pool(resident)
+        if (cached := self._registration.cached) is not None and handle._spec.engine is not self._spec.engine:
+            self._follow_pool(cached)
         return handle
 
     async def release(self) -> None:
         """Free the function's state, once the calls in flight have ended. It may be called more than once."""
         registration = self._registration
         with registration.lock:
-            registration.resident = None
+            registration.cached = None
             idle = not registration.calls
         for forgotten in registration.footprint.erase() if idle else ():
             await asyncio.wrap_future(forgotten)
@@ -183,38 +183,38 @@ async def register(
     runtime = pool._runtime
     options = {**options, "backend": runtime.spec(options).engine.kind}
     if setup is not None:
-        checks.function("setup", setup)
+        _checks.function("setup", setup)
     call = Call(runtime, fn, {"backend": options["backend"], "priority": _URGENT})
     bound = Bound(fn, args, setup)
-    resident = Resident(bound, call.name, Mode.COPIED, registered=True)
-    registration = _Registration(pool, call, resident, inputs, outputs)
+    cached = CachedCallable(bound, call.name, Mode.COPIED, registered=True)
+    registration = _Registration(pool, call, cached, inputs, outputs)
     registration.has_setup = setup is not None
     if setup is not None and not call.copies:
         registration.footprint.local = weakref.ref(bound)
     sizes = [size for side in (registration.inputs, registration.outputs) if side for size in side.slot_sizes]
     if registration.outputs is not None:
-        resident.result_sizes = registration.outputs.slot_sizes
+        cached.result_sizes = registration.outputs.slot_sizes
     try:
-        await _load(call, resident)
+        await _load(call, cached)
         if sizes and call.copies and call.engine.kind == "process":
             await off_loop(registration.footprint.reservation.make, runtime, sizes, call.engine.size)
     except BaseException:
-        registration.resident = None
+        registration.cached = None
         registration.footprint.erase()
         raise
     return Handle(registration, options)
 
 
-async def _load(call: Call, resident: Resident) -> None:
+async def _load(call: Call, cached: CachedCallable) -> None:
     """Load on one worker at a time, so that the others keep serving."""
     apart = call.copies and call.engine.kind != "thread"  # Threads share one copy.
-    async with Gang(call, counted=False) as gang:
+    async with CallGroup(call, counted=False) as group:
         for worker in range(call.engine.size) if apart else [None]:
             if worker is not None:
-                gang.spec.hint, gang.spec.pinned = 1 << worker, True
-            loading = gang.add(resident, (None,), lambda part: gang.wake())
-            await gang.changed()
+                group.spec.hint, group.spec.pinned = 1 << worker, True
+            loading = group.add(cached, (None,), lambda part: group.wake())
+            await group.changed()
             if loading.failure is not None:
                 raise loading.failure
             # From the first success on, so that a worker which is replaced while the others load has it too.
-            call.engine.remember(resident)
+            call.engine.remember(cached)

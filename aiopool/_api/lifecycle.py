@@ -11,10 +11,9 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Self, Unpack
 
-from .. import _os
+from .. import _checks, _platform
 from .._backends.config import Backend
 from .._imports import late
-from . import checks
 from .config import PoolOptions, local_sizes, make_config
 from .runtime import Runtime
 from .stats import Stats, snapshot
@@ -133,7 +132,7 @@ class Lifecycle:
         and those who await a call get `PoolClosed`. Cancelling `aclose` does the same. A running thread job is
         always waited for.
         """
-        timeout = checks.optional_amount("timeout", timeout)
+        timeout = _checks.optional_amount("timeout", timeout)
         runtime = self._runtime
         if runtime.nested() and runtime.supervisor.thread is not None:
             raise RuntimeError("A job cannot close its own pool: it would wait for itself.")
@@ -226,7 +225,7 @@ class Lifecycle:
         engine = self._runtime.engine(backend)
         if not isinstance(pairs, Iterable):
             raise TypeError(f"pairs must be a list of (start, limit) partitions, not {pairs!r}")
-        checked = [checks.worker_range(f"partition pairs[{at}]", pair, engine.size) for at, pair in enumerate(pairs)]
+        checked = [_checks.worker_range(f"partition pairs[{at}]", pair, engine.size) for at, pair in enumerate(pairs)]
         if len(checked) != engine.size:
             raise ValueError(f"pairs must have one partition for each of the {engine.size} workers, not {len(checked)}")
         self._partitions[backend or self._config.backend] = checked
@@ -243,7 +242,7 @@ class Lifecycle:
         """
         runtime = self._runtime
         engine = runtime.engine(backend)
-        start, limit = checks.worker_range("bind_loop's range", (start, limit), engine.size)
+        start, limit = _checks.worker_range("bind_loop's range", (start, limit), engine.size)
         if (loop := asyncio._get_running_loop()) is None:
             raise RuntimeError("bind_loop needs a running event loop. Call it from a coroutine on the loop to bind.")
         if not runtime.nested():
@@ -293,5 +292,5 @@ def _after_fork() -> None:
         pool._start_afresh()
 
 
-if _os.POSIX:
+if _platform.POSIX:
     os.register_at_fork(after_in_child=_after_fork)

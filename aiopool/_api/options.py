@@ -6,8 +6,8 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypedDict
 
+from .. import _checks
 from .._backends.config import Backend
-from . import checks
 
 ProgressOption = bool | Callable[[int, Any], object] | None
 
@@ -68,15 +68,15 @@ def check(options: Mapping[str, Any]) -> Checked:
         raise TypeError(f"unknown option {keyword!r}. To pass keywords to fn, use functools.partial(fn, {keyword}=...)")
     backend, priority, hint, affinity = map(options.get, ("backend", "priority", "hint", "affinity"))
     if backend is not None:
-        checks.backend(backend)
+        _checks.backend(backend)
     return Checked(
         backend,
-        checks.optional_amount("timeout", options.get("timeout")),
-        checks.optional_amount("queue_timeout", options.get("queue_timeout")),
-        checks.optional_integer("priority", priority) or 0,
-        None if hint is None else checks.worker_range("hint", hint),
+        _checks.optional_amount("timeout", options.get("timeout")),
+        _checks.optional_amount("queue_timeout", options.get("queue_timeout")),
+        _checks.optional_integer("priority", priority) or 0,
+        None if hint is None else _checks.worker_range("hint", hint),
         None if affinity is None else _affinity(affinity),
-        checks.optional_amount("kill_grace", options.get("kill_grace")),
+        _checks.optional_amount("kill_grace", options.get("kill_grace")),
     )
 
 
@@ -92,9 +92,9 @@ def _affinity(value: object) -> int:
 def split(options: Mapping[str, Any]) -> tuple[dict[str, Any], int | None, ProgressOption, int | None]:
     """Return a many-item call's ordinary options, its ``max_parallelism``, ``progress`` and ``seed``."""
     rest = dict(options)
-    limit = checks.optional_integer("max_parallelism", rest.pop("max_parallelism", None), 1)
+    limit = _checks.optional_integer("max_parallelism", rest.pop("max_parallelism", None), 1)
     progress = rest.pop("progress", None)
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise TypeError(f"progress must be True or a callback(done, total), not {progress!r}")
-    seed = checks.optional_integer("seed", rest.pop("seed", None), 0)
+    seed = _checks.optional_integer("seed", rest.pop("seed", None), 0)
     return rest, limit, progress, seed

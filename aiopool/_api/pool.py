@@ -20,16 +20,18 @@ from typing import (
     overload,
 )
 
+from .. import _checks
 from .._backends.config import Backend
+from .._core.waiting import see_out
 from .._imports import late
-from . import checks, handles, options, ranges
-from .facade import PoolExecutor
-from .gang import Call
+from .._parallel import ranges
+from .._parallel.group import Call
+from .._parallel.mapping import Map
+from . import handles, options
+from .executor import PoolExecutor
 from .handles import Handle
 from .lifecycle import Lifecycle
-from .mapping import Map
 from .options import CallOptions, ManyOptions
-from .waiting import see_out
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -76,7 +78,7 @@ class Pool(Lifecycle):
             PoolClosed: the pool is closed, or cancelled this call when it closed.
         """
         if not callable(fn):
-            checks.function("fn", fn)
+            _checks.function("fn", fn)
         runtime = self._current or self._runtime
         spec = runtime.spec(options) if options else runtime.usual or runtime.spec(options)
         job = spec.engine.launch(fn, args, spec)
@@ -99,7 +101,7 @@ class Pool(Lifecycle):
         The job runs even if nobody keeps the future, and an error that nobody reads is logged.
         """
         if not callable(fn):
-            checks.function("fn", fn)
+            _checks.function("fn", fn)
         runtime = self._current or self._runtime
         spec = runtime.spec(options) if options else runtime.usual or runtime.spec(options)
         return spec.engine.launch(fn, args, spec)
@@ -149,7 +151,7 @@ class Pool(Lifecycle):
 
     def num_shards(self, total: SupportsIndex, block_size: SupportsIndex) -> int:
         """Return how many blocks `parallel_for` makes with this ``block_size``."""
-        length, size = ranges.check_range(total, checks.integer("block_size", block_size))
+        length, size = ranges.check_range(total, _checks.integer("block_size", block_size))
         return ranges.count_blocks(length, size or 1)
 
     async def parallel_reduce(
@@ -209,7 +211,7 @@ class Pool(Lifecycle):
                 safely to the output.
         """
         with late:
-            from .blocks import map_blocks
+            from .._parallel.blocks import map_blocks
 
         return await map_blocks(Call(self._runtime, fn, options), fn, arrays, out, axis, halo, block_size)
 
@@ -319,7 +321,7 @@ def _offload(pool: Pool, given: dict[str, Any]) -> Callable[[Any], Any]:
     options.check(given)
 
     def decorate(fn: Any) -> Any:
-        checks.function("the target of offload", fn)
+        _checks.function("the target of offload", fn)
         if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise TypeError(f"offload cannot run the generator {fn.__qualname__}: its body would run in the caller")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 
-from .._transport import heap
+from .._shm import heap
 from .runtime import Runtime
 
 _lock = threading.Lock()

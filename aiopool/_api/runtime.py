@@ -12,23 +12,23 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .. import _os
+from .. import _checks, _platform
 from .._backends.config import Backend, Config
-from .._backends.engine import Engine
-from .._backends.jobs import Spec
-from .._backends.roster import promise
-from .._backends.seats import Span, State
-from .._backends.supervisor import Supervisor
 from .._backends.threads import ThreadEngine
+from .._core.engine import Engine
+from .._core.jobs import Spec
+from .._core.queues import span_mask
+from .._core.roster import promise
+from .._core.slots import Span, State
+from .._core.supervisor import Supervisor
 from .._errors import Overloaded, PoolClosed
 from .._imports import late
-from .._scheduler.queues import span_mask
-from .._transport import heap
-from .._transport.exceptions import Raised
+from .._pickling.exceptions import Raised
+from .._shm import heap
 from .._worker import context
-from . import checks, options
+from .._worker.inline import run_inline
+from . import options
 from .config import check_descriptors, executor_size
-from .inline import run_inline
 
 _log = logging.getLogger("aiopool")
 _started: set[Runtime] = set()
@@ -45,7 +45,7 @@ class Runtime:
         self.engines: dict[Backend, Engine] = {}  # Replaced whole under self._lock, so that readers need none.
         self.specs: dict[tuple[object, ...], Spec] = {}  # By options.
         self.usual: Spec | None = None  # That of a call with no options.
-        self.paces: dict[object, Any] = {}  # What `parallel_for` has learned about each body.
+        self.cost_models: dict[object, Any] = {}  # What `parallel_for` has learned about each body.
         self.tables: dict[object, Any] = {}  # Its tables that are not in use. Whoever pops one owns it.
         self.timelines: tuple[list[Span], ...] = ()  # Under self._lock.
         self.closing = False  # Set under self._lock.
@@ -55,7 +55,7 @@ class Runtime:
 
     def size(self, backend: Backend | None) -> int:
         backend = self.config.backend if backend is None else backend
-        checks.backend(backend)
+        _checks.backend(backend)
         if backend not in self.sizes:  # Asking a cluster may start it, so that waits until somebody wants to know.
             self.sizes[backend] = executor_size(self.config.executor), "the executor"
         return self.sizes[backend][0]
@@ -85,11 +85,11 @@ class Runtime:
                 from .._backends.executors import ExecutorEngine
 
             return ExecutorEngine(self, size)
-        if not _os.POSIX:
+        if not _platform.POSIX:
             raise ValueError('backend="process" needs a POSIX system such as Linux or macOS. Threads work here')
         check_descriptors(size)
         with late:
-            from .._backends.processes import ProcessEngine
+            from .._backends.process.backend import ProcessEngine
 
         return ProcessEngine(self, size)
 
@@ -106,7 +106,7 @@ class Runtime:
             cacheable = False
         checked = options.check(given)
         engine = self.engine(checked.backend)
-        hint = 0 if checked.hint is None else span_mask(*checks.worker_range("hint", checked.hint, engine.size))
+        hint = 0 if checked.hint is None else span_mask(*_checks.worker_range("hint", checked.hint, engine.size))
         grace = self.config.kill_grace if checked.kill_grace is None else checked.kill_grace
         limits = checked.timeout, checked.queue_timeout
         spec = Spec(engine, engine.waiting, grace, *limits, checked.priority, hint, checked.affinity)
@@ -154,7 +154,7 @@ class Runtime:
                     other.room = 0 if crowded or self.closing else share
         if not crowded:
             return
-        with engine.deciding:  # Or a worker that has just come up would count as neither starting nor idle.
+        with engine.lock:  # Or a worker that has just come up would count as neither starting nor idle.
             if engine.scheduler.idle and not engine.scheduler.ready:
                 return
             # A call that only waits for a worker to start is as good as running.
@@ -200,7 +200,7 @@ class Runtime:
     def recover(self) -> None:
         """Release the locks that a `KeyboardInterrupt` has left with the calling thread."""
         for engine in self.engines.values():
-            engine.deciding.recover()
+            engine.lock.recover()
 
     def close_later(self) -> None:
         """The same for a finalizer, which may take no lock."""
@@ -268,5 +268,5 @@ def _close_after_other_threads() -> None:
         _close_all()
 
 
-if _os.POSIX:
+if _platform.POSIX:
     os.register_at_fork(after_in_child=_started.clear)

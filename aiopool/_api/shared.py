@@ -11,17 +11,17 @@ from typing import Any, Literal, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from .. import _os
-from .._transport import heap, shared_globals
-from .._transport.arrays import Array, shared_lease
-from .._transport.parcel import LOOP_BUDGET
-from . import checks
+from .. import _checks, _platform
+from .._pickling import shared_globals
+from .._pickling.arrays import Array, shared_lease
+from .._pickling.pack_state import LOOP_BUDGET
+from .._shm import heap
 
 Shape = SupportsIndex | Iterable[SupportsIndex]
 
 
 def _new(shape: Any, dtype: Any, order: Any, zeroed: bool = False) -> Array:
-    lengths = [checks.integer("shape", length, 0) for length in (shape if np.iterable(shape) else [shape])]
+    lengths = [_checks.integer("shape", length, 0) for length in (shape if np.iterable(shape) else [shape])]
     sample = np.empty(0, dtype)  # It settles what "U" or a subarray dtype means.
     if sample.dtype.hasobject:
         raise TypeError(f"dtype {sample.dtype} holds Python objects, which cannot live in shared memory")
@@ -75,7 +75,7 @@ async def share(array: ArrayLike, /) -> Array:
 
 def _fill(copy: Array, source: Array) -> None:
     if heap.sharing:
-        _os.touch_pages(copy.ctypes.data, copy.nbytes)
+        _platform.touch_pages(copy.ctypes.data, copy.nbytes)
     np.copyto(copy, source)
 
 

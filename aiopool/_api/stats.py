@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from typing import Any
 
-from .._backends.engine import Engine
-from .._backends.jobs import Group, Job, name_of
-from .._backends.seats import Tallies
-from .._transport import heap
+from .._core.engine import Engine
+from .._core.jobs import Group, Job, name_of
+from .._core.slots import StatsByName
+from .._shm import heap
 from .runtime import Runtime
 
 _TALLIED = ("completed", "failed", "cancelled", "rejected", "wait_time", "run_time")
@@ -83,13 +83,13 @@ def _add_engine(engine: Engine, stats: Stats, backend: Counts, functions: defaul
         for counts in (stats, backend, *parts):
             counts[field] += amount
 
-    def add_tallies(tallies: Tallies, *parts: Counts) -> None:
+    def add_tallies(tallies: StatsByName, *parts: Counts) -> None:
         for name, tally in tallies.copy().items():
             for field in _TALLIED:
                 if amount := getattr(tally, field):  # The pool's own errands have a tally, which stays empty.
                     add(field, amount, functions[name], *parts)
 
-    with engine.deciding:
+    with engine.lock:
         waiting = engine.waiting.copy()
         running = [_name(seat.job) for seat in engine.seats]
     add_tallies(engine.tallies)

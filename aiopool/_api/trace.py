@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
-from .._backends.seats import Span
+from .._core.slots import Span
 from .runtime import Runtime
 
 

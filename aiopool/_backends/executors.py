@@ -12,14 +12,15 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from .. import _os
-from .._transport import call_settings, codec, functions
-from .._transport.exceptions import unwrap
-from .._transport.parcel import Parcel, Wire
-from .._worker import visiting
-from .dispatcher import waited_out
-from .engine import Host
-from .jobs import Job, Resident, label
+from .. import _platform
+from .._core.dispatcher import waited_out
+from .._core.engine import Host
+from .._core.jobs import CachedCallable, Job, label
+from .._env import call_settings
+from .._pickling import codec, functions
+from .._pickling.exceptions import unwrap
+from .._pickling.pack_state import PackState, Payload
+from .._worker import nested
 from .threads import ThreadEngine, ThreadSeat
 
 _LEAST_WAIT = 0.1  # Seconds. Even an idle executor takes a moment to begin, which is not queueing.
@@ -27,29 +28,31 @@ _STANDARD = concurrent.futures.ThreadPoolExecutor, concurrent.futures.ProcessPoo
 
 
 class _Lent:
-    """The residents that executors' workers may keep for this process. One list serves all its pools, so that any
+    """The callables that executors' workers may keep for this process. One list serves all its pools, so that any
     later job frees what a pool that has closed left behind."""
 
     def __init__(self) -> None:
         self._identity = os.urandom(8)
         self._lock = threading.Lock()
         self._serial = itertools.count()  # Under the lock. It also keeps Dask from merging equal calls into one.
-        self._residents: weakref.WeakValueDictionary[int, Resident] = weakref.WeakValueDictionary()  # Under the lock.
+        self._callables: weakref.WeakValueDictionary[int, CachedCallable] = (
+            weakref.WeakValueDictionary()
+        )  # Under the lock.
 
-    def note(self, resident: Resident | None) -> tuple[bytes, int, list[int]]:
+    def note(self, cached: CachedCallable | None) -> tuple[bytes, int, list[int]]:
         """Return who sends a job, its serial number, and the tokens that are alive with it."""
         with self._lock:
-            if resident is not None and resident.keep:
-                self._residents[resident.token] = resident
-            return self._identity, next(self._serial), list(self._residents)
+            if cached is not None and cached.keep:
+                self._callables[cached.token] = cached
+            return self._identity, next(self._serial), list(self._callables)
 
     def drop(self, token: int) -> None:
         with self._lock:
-            self._residents.pop(token, None)
+            self._callables.pop(token, None)
 
 
 _lent = _Lent()
-if _os.POSIX:
+if _platform.POSIX:
     os.register_at_fork(after_in_child=lambda: _Lent.__init__(_lent))
 
 
@@ -87,7 +90,7 @@ class ExecutorEngine(ThreadEngine):
             if self.ended:
                 future.cancel()
             if job.stop is not None:
-                with self.deciding:
+                with self.lock:
                     self._stop_running(seat, job)
             if (limit := job.spec.queue_timeout) is not None and isinstance(self._executor, _STANDARD):
                 _wait_for_start(future, job, limit)
@@ -95,7 +98,7 @@ class ExecutorEngine(ThreadEngine):
         finally:
             del self._in_flight[seat.index]
             if timed:
-                with self.deciding:
+                with self.lock:
                     self._note_start(seat, job, perf_counter())  # It may have come and gone between two ticks.
                     del self._running_since[seat.index]
 
@@ -117,7 +120,7 @@ class ExecutorEngine(ThreadEngine):
         if future is None or seat.job is not job:
             return False
         if self._cancels_parts or job.spec.group is None:
-            self.deciding.afterwards.append((type(future).cancel, future))
+            self.lock.afterwards.append((type(future).cancel, future))
         return True
 
     def _stop_running(self, seat: ThreadSeat, job: Job) -> bool:
@@ -128,29 +131,29 @@ class ExecutorEngine(ThreadEngine):
         return False
 
     def _invoke_local(self, seat: ThreadSeat, job: Job) -> Any:
-        guest = visiting.Guest(seat)
-        return unwrap(self._await(seat, job, job.context.run, visiting.visit, guest, job.fn, *job.args))
+        worker = nested.NestedWorker(seat)
+        return unwrap(self._await(seat, job, job.context.run, nested.run_as_job, worker, job.fn, *job.args))
 
     def _invoke_remote(self, seat: ThreadSeat, job: Job) -> Any:
         functions.follow_registry()
-        resident = job.fn if type(job.fn) is Resident else None
+        cached = job.fn if type(job.fn) is CachedCallable else None
         try:
-            call = job.args if resident else (job.fn, job.args)
-            parcel = codec.pack((call_settings.read(job.context), call), Parcel(remote=True))
-            body = resident and resident.pack(remote=True).wire
+            call = job.args if cached else (job.fn, job.args)
+            packing = codec.pack((call_settings.read(job.context), call), PackState(remote=True))
+            body = cached and cached.pack(remote=True).payload
         except BaseException as problem:
             raise codec.failure(f"pickle the call of {label(job)}", problem) from problem
-        heading = seat.index, *_lent.note(resident), resident and resident.token
-        reply: Wire | None = None
-        if resident is not None and resident.keep:  # Try without it. A worker that lacks it runs nothing.
-            reply = self._await(seat, job, visiting.run_packed, *heading, None, parcel.wire)
+        heading = seat.index, *_lent.note(cached), cached and cached.token
+        reply: Payload | None = None
+        if cached is not None and cached.keep:  # Try without it. A worker that lacks it runs nothing.
+            reply = self._await(seat, job, nested.run_packed, *heading, None, packing.payload)
         if reply is None:
             if job.stop is not None:
                 return None
-            reply = self._await(seat, job, visiting.run_packed, *heading, body, parcel.wire)
+            reply = self._await(seat, job, nested.run_packed, *heading, body, packing.payload)
         assert reply is not None
         if job.spec.group is not None:
-            job.spec.group.weight = codec.pickle_length(parcel.wire) + codec.pickle_length(reply)
+            job.spec.group.weight = codec.pickle_length(packing.payload) + codec.pickle_length(reply)
         try:
             value = codec.unpack(reply)
         except BaseException as problem:
@@ -158,13 +161,13 @@ class ExecutorEngine(ThreadEngine):
         return unwrap(value)
 
     def forget(self, token: int, collect: bool) -> list[Any]:
-        """Its workers drop a resident when a later job no longer lists it."""
+        """Its workers drop a cached when a later job no longer lists it."""
         _lent.drop(token)
         return []
 
     def end(self) -> None:
         """At the interpreter's exit, no tick is left to stop the jobs that the executor still has."""
-        with self.deciding:
+        with self.lock:
             self.refuse_jobs()
         for future in self._in_flight.copy().values():
             future.cancel()

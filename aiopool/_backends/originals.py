@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping
 from types import FunctionType
 from typing import Any
 
-from .._transport import functions, modules
-from .._transport.parcel import Owner
+from .._pickling import functions, modules
+from .._pickling.pack_state import Owner
 
 _UNSET = object()
 

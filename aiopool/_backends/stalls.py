@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from .. import _os
-from .jobs import Job, label
-from .ports import port_of
-from .supervisor import TICK
+from .. import _platform
+from .._core.jobs import Job, label
+from .._core.mailbox import port_of
+from .._core.supervisor import TICK
 
 if TYPE_CHECKING:
     from .threads import ThreadSeat
@@ -38,7 +38,7 @@ class StallWatch:
 
     def __init__(self) -> None:
         self.resting = True  # The last look saw no job. Whoever hands a job to a worker then calls `wake`.
-        self._has_gil = _os.has_gil
+        self._has_gil = _platform.has_gil
         self._looked_at = perf_counter()
         self._workers: dict[int, float] = {}  # Readings of CPU clocks. An idle worker's stays true.
         self._loops: dict[int, float] = {}  # The same, as of `_looked_at`.

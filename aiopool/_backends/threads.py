@@ -10,26 +10,26 @@ from time import perf_counter
 from types import CoroutineType
 from typing import Any, ClassVar
 
-from .. import _os
+from .. import _platform
+from .._core.engine import Engine, Host, closed_early
+from .._core.jobs import CachedCallable, Job, label
+from .._core.slots import WorkerSlot
 from .._errors import PoolError, caused, contain, without_frames_of
-from .._transport import codec, guards
-from .._transport.exceptions import Raised, unwrap
-from .._transport.parcel import Parcel
+from .._pickling import codec, guards
+from .._pickling.exceptions import Raised, unwrap
+from .._pickling.pack_state import PackState
 from .._worker import context, forks
 from .._worker.bodies import settle
 from .config import Backend
-from .engine import Engine, Host, closed_early
-from .jobs import Job, Resident, label
-from .seats import Seat
 from .stalls import LONG_JOB, StallWatch
 
 _SPIN = 100e-6  # Seconds that a low-latency worker stays awake after a job.
 _stack_size_lock = threading.Lock()  # The size is a setting of the whole process.
 
 
-class ThreadSeat(Seat, context.Worker):
+class ThreadSeat(WorkerSlot, context.Worker):
     def __init__(self, kind: str, index: int, owner: object) -> None:
-        Seat.__init__(self, kind, index)
+        WorkerSlot.__init__(self, kind, index)
         context.Worker.__init__(self, index, owner)
         self.thread: threading.Thread | None = None
         self.cpu_clock: int | None = None
@@ -56,7 +56,7 @@ class ThreadEngine(Engine):
         self._invoke: Callable[[ThreadSeat, Job], Any] | None = None
         if self.config.force_serialization:
             self._invoke, self.copies, self.claims_ranges = self._invoke_packed, True, False
-        self._unpacked: dict[int, Callable[..., Any]] = {}  # Under `force_serialization`, the registered residents.
+        self._unpacked: dict[int, Callable[..., Any]] = {}  # Under `force_serialization`, the registered callables.
         self._stalls = StallWatch()
 
     def _start_worker(self, seat: ThreadSeat) -> None:
@@ -77,8 +77,8 @@ class ThreadEngine(Engine):
 
     def _prepare(self, seat: ThreadSeat) -> None:
         config = self.config
-        _os.tune_thread(f"{config.name}-t{seat.index}", config.cpus, config.nice)
-        seat.cpu_clock = _os.cpu_clock()
+        _platform.tune_thread(f"{config.name}-t{seat.index}", config.cpus, config.nice)
+        seat.cpu_clock = _platform.cpu_clock()
         if config.initializer is not None:
             with config.originals.noting(config.initializer):
                 settle(config.initializer())
@@ -89,10 +89,10 @@ class ThreadEngine(Engine):
             self._prepare(seat)
         except BaseException as error:
             seat.close()
-            with self.deciding:
+            with self.lock:
                 self._worker_lost(seat, contain(error))
             return
-        with self.deciding:
+        with self.lock:
             if self.ended:
                 self._ring(seat)
             else:
@@ -108,7 +108,7 @@ class ThreadEngine(Engine):
         """The job loop. Its locals are overwritten before it sleeps, so that an idle thread keeps nothing alive."""
         scheduler, waiting, invoke, bit = self.scheduler, self.waiting, self._invoke, seat.bit
         wish = self.config.low_latency  # Under the GIL, a spinning thread only gets in the loop's way.
-        spin = _SPIN if wish or (wish is None and self.kind == "thread" and not _os.has_gil()) else 0
+        spin = _SPIN if wish or (wish is None and self.kind == "thread" and not _platform.has_gil()) else 0
         job: Job | None = None
         following: Job | None
         start, end, depth = 0.0, 0.0, forks.depth
@@ -116,7 +116,7 @@ class ThreadEngine(Engine):
             if job is None:
                 # Only the first idle worker, which is the likeliest to be called, takes a CPU from the loop.
                 while spin and not scheduler.idle & (bit - 1) and seat.bell.locked() and perf_counter() - end < spin:
-                    _os.pause()
+                    _platform.pause()
                 seat.bell.acquire()
                 if (job := seat.job) is None:
                     return
@@ -137,7 +137,7 @@ class ThreadEngine(Engine):
                     forks.end_child(job.error)
                 value = scope = None
             end = perf_counter()
-            port: Any = job.queue.lane
+            port: Any = job.queue.owner
             if not scheduler.ready:
                 port.poke()
             seat.account(job, start, end)
@@ -166,7 +166,7 @@ class ThreadEngine(Engine):
                 except LookupError:  # The queue is empty, or that job was cancelled.
                     following = None
             if following is None:
-                with self.deciding:
+                with self.lock:
                     again = job.spec.runner and self._run_again(job)
                     following = self._next(seat, end)
                     if again:
@@ -177,7 +177,7 @@ class ThreadEngine(Engine):
             job, start = following, end
 
     def _put_back(self, job: Job) -> None:
-        with self.deciding:
+        with self.lock:
             self.scheduler.give_back(job.queue, [job])
             self._dispatch()
 
@@ -243,7 +243,7 @@ class ThreadEngine(Engine):
         return busy
 
     def end(self) -> None:
-        with self.deciding:
+        with self.lock:
             self.refuse_jobs()
             for seat in self.seats:  # Not only the idle: a KeyboardInterrupt may have cut a hand-over short.
                 self._ring(seat)
@@ -261,11 +261,11 @@ class ThreadEngine(Engine):
         """Run a job on copies made as they would be for a process, and copy its outcome back the same way."""
         fn = job.fn
         try:
-            if type(fn) is not Resident:
-                fn, args = _copy((fn, job.args), Parcel())
+            if type(fn) is not CachedCallable:
+                fn, args = _copy((fn, job.args), PackState())
             else:
-                args = _copy(job.args, Parcel())
-                fn = self._unpacked.get(fn.token) or guards.keep(lambda: codec.unpack(job.fn.pack().wire))
+                args = _copy(job.args, PackState())
+                fn = self._unpacked.get(fn.token) or guards.keep(lambda: codec.unpack(job.fn.pack().payload))
                 if job.fn.registered:
                     fn = self._unpacked.setdefault(job.fn.token, fn)
         except BaseException as problem:
@@ -276,14 +276,14 @@ class ThreadEngine(Engine):
         except BaseException as error:
             outcome = Raised(contain(error))
         try:
-            outcome = _copy(guards.judge(outcome), Parcel(reply=True))
+            outcome = _copy(guards.judge(outcome), PackState(reply=True))
         except BaseException as problem:
             raise codec.failure(f"pickle and unpickle the result of {label(job)}", problem) from problem
         return unwrap(outcome)
 
 
-def _copy(value: object, parcel: Parcel) -> Any:
-    return codec.unpack(codec.pack(value, parcel).wire)
+def _copy(value: object, packing: PackState) -> Any:
+    return codec.unpack(codec.pack(value, packing).payload)
 
 
 def _replace_lock() -> None:
@@ -291,5 +291,5 @@ def _replace_lock() -> None:
     _stack_size_lock = threading.Lock()
 
 
-if _os.POSIX:
+if _platform.POSIX:
     os.register_at_fork(after_in_child=_replace_lock)

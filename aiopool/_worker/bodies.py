@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
-from .._transport import guards
+from .._pickling import guards
 from . import context
 
 

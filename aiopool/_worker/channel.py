@@ -10,8 +10,9 @@ import threading
 from collections import deque
 from io import FileIO
 
-from .._transport import protocol, segments
-from .._transport.segments import Arena, Lease
+from .._shm import segments
+from .._shm.segments import Arena, Lease
+from . import protocol
 from .context import Interrupted
 
 

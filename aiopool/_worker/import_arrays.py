@@ -12,9 +12,9 @@ import mmap
 import os
 from typing import Any
 
-from .. import _os
+from .. import _platform
 from .._errors import SerializationError
-from .._transport import guards
+from .._pickling import guards
 
 _SMALLEST_REGION = 16 << 20  # Bytes of address space.
 
@@ -22,8 +22,8 @@ _SMALLEST_REGION = 16 << 20  # Bytes of address space.
 class _Region(guards.Guard):
     def __init__(self, size: int) -> None:
         self.pid, self.size, self.used = os.getpid(), size, 0
-        self._fd = _os.anonymous_file(size)  # What imports have written stays here, for later imports to read.
-        self._address = _os.map_file(self._fd, 0, size)
+        self._fd = _platform.anonymous_file(size)  # What imports have written stays here, for later imports to read.
+        self._address = _platform.map_file(self._fd, 0, size)
         self._starts: list[int] = []  # The first page of each array.
         self._makers: list[str] = []  # The module that made it.
         self._blank = False
@@ -38,16 +38,16 @@ class _Region(guards.Guard):
 
     def reveal(self) -> None:
         self.changed()
-        _os.map_file(self._fd, 0, self.size, at=self._address)
+        _platform.map_file(self._fd, 0, self.size, at=self._address)
         self._blank = False
 
     def hide(self) -> None:
-        _os.map_blank(self._address, self.size)
-        self._blank = _os.first_touched_page(self._address, self.used) is None  # gVisor says that all pages are.
+        _platform.map_blank(self._address, self.size)
+        self._blank = _platform.first_touched_page(self._address, self.used) is None  # gVisor says that all pages are.
 
     def changed(self) -> bool:
         if self._touched is None and self._blank:
-            self._touched = _os.first_touched_page(self._address, self.used)
+            self._touched = _platform.first_touched_page(self._address, self.used)
         return self._touched is not None
 
     def reset(self) -> None:

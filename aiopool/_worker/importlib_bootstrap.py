@@ -17,9 +17,11 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType
 from typing import Any
 
+from .._env import call_settings, warning_filters
+from .._env.code_versions import Record
 from .._errors import SerializationError
-from .._transport import call_settings, generators, heap, warning_filters
-from .._transport.code_versions import Record
+from .._pickling import generators
+from .._shm import heap
 from . import import_arrays
 
 _records: dict[str, Record] = {}  # The caller's modules.

@@ -9,11 +9,11 @@ from types import CoroutineType
 from typing import Any, NamedTuple
 
 from .._errors import contain
-from .._transport import guards
-from .._transport.exceptions import Raised
-from .._transport.protocol import ITEM
+from .._pickling import guards
+from .._pickling.exceptions import Raised
 from . import context, forks
 from .bodies import settle
+from .protocol import ITEM
 from .records import ATOMS, UNFIT, Journal, only_atoms, open_records, record
 
 # The results, whether any is a `Raised`, whether the chunk ended for lack of room, and the time taken.

@@ -8,8 +8,10 @@ import warnings
 from types import FrameType
 from typing import Any
 
-from .._transport import codec, protocol, warning_filters
-from .._transport.parcel import Parcel
+from .._env import warning_filters
+from .._pickling import codec
+from .._pickling.pack_state import PackState
+from . import protocol
 from .channel import Channel
 
 
@@ -30,9 +32,9 @@ class WarningForwarder:
             frame = frame.f_back
         module = None if frame is None else str(frame.f_globals.get("__name__"))
         try:
-            wire = codec.pack((message, category), Parcel(reply=True, remote=True)).wire
+            payload = codec.pack((message, category), PackState(reply=True, remote=True)).payload
         except Exception:
-            wire = None
+            payload = None
         builtin = next(base.__name__ for base in category.__mro__ if base.__module__ == "builtins")
-        fields = wire, str(message), builtin, str(filename), lineno, module, warning_filters.changed_by_job()
+        fields = payload, str(message), builtin, str(filename), lineno, module, warning_filters.changed_by_job()
         self._channel.tell(protocol.WARNING, marshal.dumps(fields))

@@ -10,10 +10,11 @@ import logging
 import marshal
 from collections.abc import Mapping
 
-from .._transport import codec, functions, protocol
-from .._transport.exceptions import Raised
-from .._transport.parcel import Parcel
-from .._transport.surroundings import Surroundings
+from .._env.caller_env import CallerEnv
+from .._pickling import codec, functions
+from .._pickling.exceptions import Raised
+from .._pickling.pack_state import PackState
+from . import protocol
 from .channel import Channel
 
 
@@ -28,9 +29,9 @@ class LogForwarder:
         for name, method in ("getEffectiveLevel", self._level), ("filter", self._filter), ("callHandlers", self._log):
             setattr(logging.Logger, name, lambda *args, method=method: method(*args))
 
-    def adopt(self, surroundings: Surroundings) -> None:
-        self._levels, self._filtered, self._handled = surroundings.levels, surroundings.filtered, surroundings.handled
-        logging.disable(surroundings.disabled_below)  # It also empties the loggers' caches of decisions.
+    def adopt(self, env: CallerEnv) -> None:
+        self._levels, self._filtered, self._handled = env.levels, env.filtered, env.handled
+        logging.disable(env.disabled_below)  # It also empties the loggers' caches of decisions.
 
     def _level(self, logger: logging.Logger) -> int:
         """Return the least level that is wanted by the caller or by a handler of the worker's own."""
@@ -98,6 +99,6 @@ def _field(value: object) -> object:
     except Exception:
         text = object.__repr__(value)
     try:
-        return codec.pack(value, Parcel(reply=True, remote=True)).wire, text
+        return codec.pack(value, PackState(reply=True, remote=True)).payload, text
     except Exception:
         return None, text

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._transport.arrays import Array
+from .._pickling.arrays import Array
 from .kinds import NDARRAYS, kind_of
 from .kinds.base import LabelledKind, Piece, is_instance, same
 from .kinds.ndarrays import is_masked

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from .._transport import copies, functions
+from .._pickling import copies, functions
 
 _Scope = dict[str, Any]
 

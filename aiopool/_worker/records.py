@@ -14,10 +14,11 @@ from collections.abc import Iterator
 from types import NoneType
 from typing import Any, Self
 
-from .._transport import codec, heap
-from .._transport.exceptions import Raised
-from .._transport.parcel import SLOT_THRESHOLD, Parcel
-from .._transport.segments import Lease
+from .._pickling import codec
+from .._pickling.exceptions import Raised
+from .._pickling.pack_state import SLOT_THRESHOLD, PackState
+from .._shm import heap
+from .._shm.segments import Lease
 from .context import Interrupted
 
 LARGEST_CHUNK = 4096  # Items.
@@ -44,14 +45,14 @@ def record(value: Any, journaled: bool, remote: bool) -> Any:
             return value
     elif issubclass(kind, numbers.Number):
         return value
-    parcel = Parcel(reply=True, remote=remote, budget=SLOT_THRESHOLD - 1 if journaled else math.inf)
+    packing = PackState(reply=True, remote=remote, budget=SLOT_THRESHOLD - 1 if journaled else math.inf)
     try:
-        codec.pack(value, parcel, sys.maxsize)  # The reply's length has to show how much there is to unpickle.
+        codec.pack(value, packing, sys.maxsize)  # The reply's length has to show how much there is to unpickle.
     except Interrupted:
         raise
     except BaseException:  # It goes in the reply as it is, which reports the problem if it was anything but its size.
         return UNFIT
-    return UNFIT if journaled and parcel.leases else (..., parcel.wire, *parcel.leases.values())
+    return UNFIT if journaled and packing.leases else (..., packing.payload, *packing.leases.values())
 
 
 def open_records(records: list[Any], name: str) -> list[Any]:

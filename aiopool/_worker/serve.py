@@ -18,16 +18,18 @@ from time import perf_counter
 from types import CoroutineType, FrameType
 from typing import Any
 
-from .. import _os
+from .. import _platform
+from .._env import call_settings
+from .._env.caller_env import CallerEnv
 from .._errors import contain, without_frames_of
-from .._transport import call_settings, codec, copies, functions, generators, guards, heap, modules, protocol, segments
-from .._transport.exceptions import Raised, unwrap
-from .._transport.parcel import Parcel, Wire
-from .._transport.protocol import CANCELLED, ITEM, LENGTH, RUNNING, STARTED, WANTED, Settings
-from .._transport.surroundings import Surroundings
-from . import bodies, context, forks, importlib_bootstrap, own_globals, tracker
+from .._pickling import codec, copies, functions, generators, guards, modules
+from .._pickling.exceptions import Raised, unwrap
+from .._pickling.pack_state import PackState, Payload
+from .._shm import heap, segments
+from . import bodies, context, forks, importlib_bootstrap, own_globals, protocol, tracker
 from .channel import Channel
-from .mirror import Mirror
+from .job_env import JobEnv
+from .protocol import CANCELLED, ITEM, LENGTH, RUNNING, STARTED, WANTED, Settings
 
 _IMPORT_FILES = "<frozen importlib._bootstrap>", importlib_bootstrap.__file__
 _TIDY_AFTER = 1000  # Milliseconds of idleness after which views that only cycles keep alive are collected.
@@ -38,14 +40,14 @@ class ProcessWorker(context.Worker):
         super().__init__(index, context.EVERY_POOL)
         for fd in fds:
             os.set_inheritable(fd, False)
-        self._jobs, self._tickets = (_os.private(FileIO(fd, "r")) for fd in fds[:2])
-        _os.die_with(fds[2])
-        _os.tune_thread(f"{settings.name}-p{index}", None, None)
+        self._jobs, self._tickets = (_platform.private(FileIO(fd, "r")) for fd in fds[:2])
+        _platform.die_with(fds[2])
+        _platform.tune_thread(f"{settings.name}-p{index}", None, None)
         self._settings = settings
-        results, control = _os.private(FileIO(fds[3], "w")), _os.private(socket.socket(fileno=fds[4]))
+        results, control = _platform.private(FileIO(fds[3], "w")), _platform.private(socket.socket(fileno=fds[4]))
         self._channel = heap.allocator = Channel(results, control)
         self.page = memoryview(self._channel.await_grant(False)[0]).cast("B").cast("d")
-        self._mirror = Mirror(self._channel, settings)
+        self._job_env = JobEnv(self._channel, settings)
         self._incoming = select.poll()
         self._incoming.register(self._jobs, select.POLLIN)
         self._context = copy_context()  # What every job starts from.
@@ -53,18 +55,18 @@ class ProcessWorker(context.Worker):
         self._interruptible = False
         self._spoiled = False  # It must be replaced after the job in hand.
         self._untidy = False  # A job has left a view alive since we last collected garbage.
-        self.residents: dict[int, Callable[..., Any]] = {}
+        self.callables: dict[int, Callable[..., Any]] = {}
         modules.importing = self._off_the_clock
         signal.signal(protocol.INTERRUPT, self._interrupt)
         context.occupy_process(self)
         generators.reseed_globals()
         importlib_bootstrap.report = self._report_imports
-        importlib_bootstrap.when_imported("decimal", self._mirror.follow_decimal)
+        importlib_bootstrap.when_imported("decimal", self._job_env.follow_decimal)
         importlib_bootstrap.when_imported(tracker.MODULE, functools.partial(tracker.forward, self._channel))
 
     def close(self) -> None:
         super().close()
-        self._mirror.flush()
+        self._job_env.flush()
         self._channel.close()
         for end in self._jobs, self._tickets:
             end.close()
@@ -111,7 +113,7 @@ class ProcessWorker(context.Worker):
                 by_module = own_globals.initialize(call)
         finally:
             guards.after_setup()
-        self._mirror.keep_changes()
+        self._job_env.keep_changes()
         guards.standing += guards.current.guards
         self._own_settings = call_settings.read(copy_context())
         self._context = call_settings.without_settings(copy_context())
@@ -125,8 +127,8 @@ class ProcessWorker(context.Worker):
             for order in orders:
                 left -= 1
                 more = self._run(serial, news, order, left > 0)
-                if not self._mirror.place.is_current():
-                    self._mirror.restore()
+                if not self._job_env.place.is_current():
+                    self._job_env.restore()
                 if not more:
                     break
                 serial, news = serial + 1, None
@@ -149,7 +151,7 @@ class ProcessWorker(context.Worker):
                 return message
         return None
 
-    def _run(self, serial: int, news: tuple[Wire, list[Any]] | None, order: Any, more: bool) -> bool:
+    def _run(self, serial: int, news: tuple[Payload, list[Any]] | None, order: Any, more: bool) -> bool:
         """Run one job and send its outcome. Returns whether we own the next job of the batch."""
         page, channel = self.page, self._channel
         start = page[STARTED] = perf_counter()
@@ -157,7 +159,7 @@ class ProcessWorker(context.Worker):
         page[RUNNING] = serial
         if news is not None:
             importlib_bootstrap.learn(news[1])
-            self._mirror.adopt(Surroundings(*codec.unpack(news[0])))
+            self._job_env.adopt(CallerEnv(*codec.unpack(news[0])))
         succeeded, self.rng = True, None
         try:
             try:
@@ -170,39 +172,42 @@ class ProcessWorker(context.Worker):
         if channel.results.closed:  # The job forked, and we are the child.
             forks.end_child(value.error if type(value) is Raised else None)
         end = perf_counter()
-        wire: Wire = b""
+        payload: Payload = b""
         if guards.current.guards or guards.standing:
             succeeded = not generators.failed(value := guards.judge(value))
         if value is not None:
             try:
-                wire = codec.pack_plain(value) or codec.pack(value, Parcel(reply=True)).wire
+                payload = codec.pack_plain(value) or codec.pack(value, PackState(reply=True)).payload
                 if guards.standing:  # Packing reads the arrays in the result.
                     unwrap(guards.judge(None))
             except BaseException as problem:
                 error_instead = codec.failure(f"pickle the job's result, a {type(value).__qualname__}", problem)
-                succeeded, wire = False, codec.pack(Raised(error_instead), Parcel(reply=True, remote=True)).wire
+                succeeded, payload = (
+                    False,
+                    codec.pack(Raised(error_instead), PackState(reply=True, remote=True)).payload,
+                )
             del value
         if own_globals.lent:
             own_globals.take_back()
-        self._mirror.flush()
+        self._job_env.flush()
         limit = self._settings.max_memory
         retire = self._spoiled or channel.broken or (limit is not None and _memory_in_use() > limit)
         page[STARTED] = math.inf
         # Take the next ticket before sending this result. Otherwise: 1. the pool takes our tickets back; 2. it
         # reads this result and sends a new batch; 3. we take a ticket of that batch and run a job of the old one.
         more = more and not retire and bool(self._tickets.read(1))
-        if succeeded and type(wire) is bytes and not (channel.changed or retire):
-            channel.send(protocol.VALUE, wire, start, end)
+        if succeeded and type(payload) is bytes and not (channel.changed or retire):
+            channel.send(protocol.VALUE, payload, start, end)
         else:
             with channel.exchange:
                 changes, sizes, channel.sizes = channel.holdings(), channel.sizes, []
                 self._untidy |= any(key in channel.kept for key, _ in changes) or len(channel.kept) > 1
-                outcome = succeeded, wire, changes, sizes, retire, page[ITEM]
+                outcome = succeeded, payload, changes, sizes, retire, page[ITEM]
                 channel.send(protocol.OUTCOME, marshal.dumps(outcome), start, end)
         channel.spares = []
         return more
 
-    def _call(self, target: str | int | None, arguments: Wire | list[Any], extras: Any) -> Any:
+    def _call(self, target: str | int | None, arguments: Payload | list[Any], extras: Any) -> Any:
         try:
             if self._own_settings:
                 call_settings.apply(self._own_settings)
@@ -211,7 +216,7 @@ class ProcessWorker(context.Worker):
             if target is None:
                 fn, args = args
             elif fn is None:
-                fn = functions.at_address(target) if isinstance(target, str) else self.residents[target]
+                fn = functions.at_address(target) if isinstance(target, str) else self.callables[target]
         except context.Interrupted:
             raise
         except BaseException as problem:
@@ -219,21 +224,21 @@ class ProcessWorker(context.Worker):
         value = fn(*args)
         return self.finish(value) if type(value) is CoroutineType else value
 
-    def _prepare(self, token: Any, resident: Wire | None, keep: bool, spares: Any, steps: Wire | None) -> Any:
+    def _prepare(self, token: Any, cached: Payload | None, keep: bool, spares: Any, steps: Payload | None) -> Any:
         self._channel.spares = spares
         if steps is not None:
             call_settings.apply(codec.unpack(steps))
-        if resident is None or token in self.residents:
+        if cached is None or token in self.callables:
             return None
         if not keep:
-            return codec.unpack(resident)
-        fn = self.residents[token] = guards.keep(lambda: copies.snapshot(lambda: codec.unpack(resident)))
+            return codec.unpack(cached)
+        fn = self.callables[token] = guards.keep(lambda: copies.snapshot(lambda: codec.unpack(cached)))
         return fn
 
 
 def _memory_in_use() -> int:
     """Ordinary arrays that came through shared memory count as the worker's own, for as long as it keeps them."""
-    return _os.private_bytes() + sum(lease.arena.slot for lease in segments.in_users_hands() if not lease.shared)
+    return _platform.private_bytes() + sum(lease.arena.slot for lease in segments.in_users_hands() if not lease.shared)
 
 
 def main(index: int, settings: Settings, fds: list[int]) -> None:

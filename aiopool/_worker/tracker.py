@@ -10,7 +10,7 @@ import marshal
 from collections.abc import Callable
 from typing import Any
 
-from .._transport import protocol
+from . import protocol
 from .channel import Channel
 
 MODULE = "multiprocessing.resource_tracker"

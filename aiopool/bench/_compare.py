@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
-from .._os import usable_cpus
+from .._platform import usable_cpus
 from . import _candidates
 from ._advice import recommend
 from ._candidates import Candidate, Work

@@ -9,7 +9,7 @@ from importlib.metadata import version
 import aiopool
 
 from .._api.config import default_size
-from .._os import SHARED_MEMORY, usable_cpus
+from .._platform import SHARED_MEMORY, usable_cpus
 
 
 async def _loop_package() -> str:

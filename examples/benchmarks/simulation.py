@@ -10,8 +10,8 @@ import random
 from dataclasses import dataclass
 from time import perf_counter
 
-from aiopool._scheduler.queues import Lane
-from aiopool._scheduler.scheduler import Scheduler
+from aiopool._core.queues import LoopQueues
+from aiopool._core.scheduler import Scheduler
 
 from .harness import Row, benchmark, require
 
@@ -69,14 +69,14 @@ class Desk:
 
     def __init__(self, workers):
         self.scheduler = Scheduler(workers)
-        self.lanes = [Lane(splits=True) for _ in range(LOOPS)]
-        for lane in self.lanes:
-            self.scheduler.add_lane(lane)
+        self.loops = [LoopQueues(splits=True) for _ in range(LOOPS)]
+        for owner in self.loops:
+            self.scheduler.add_loop(owner)
         for worker in range(workers):
             self.scheduler.take(worker, 0.0)
 
     def queue(self, job):
-        return self.scheduler.queue(self.lanes[job.loop], job.hint)
+        return self.scheduler.queue(self.loops[job.loop], job.hint)
 
     def decide(self, event, now):
         """Take a new job, or the number of a worker that is free. Returns the worker and job that start, if any."""

@@ -79,7 +79,7 @@ def test_an_idle_pool_never_wakes(tmp_path):
 def test_the_calls_of_other_posix_systems_work(tmp_path, monkeypatch):
     """Workers import sitecustomize too, so every process takes the paths for systems that are not Linux."""
     (tmp_path / "sitecustomize.py").write_text(
-        "import ctypes, selectors, sys\nsys.platform = 'freebsd14'\nimport aiopool._os\nsys.platform = 'linux'\n"
+        "import ctypes, selectors, sys\nsys.platform = 'freebsd14'\nimport aiopool._platform\nsys.platform = 'linux'\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     script = """
@@ -94,7 +94,7 @@ def test_the_calls_of_other_posix_systems_work(tmp_path, monkeypatch):
                     await pool.parallel_for(len(array), lambda start, stop: array[start:stop].__iadd__(1))
                     assert (await pool.schedule(np.negative, array) == -1).all()
                 [error] = await asyncio.gather(pool.schedule(os._exit, 3), return_exceptions=True)
-                print(error.exitcode, aiopool._os.LINUX, await pool.schedule(lambda: aiopool._os.LINUX))
+                print(error.exitcode, aiopool._platform.LINUX, await pool.schedule(lambda: aiopool._platform.LINUX))
 
         aiopool.run(main())
     """
@@ -107,7 +107,7 @@ def test_without_posix_threads_work_and_processes_are_refused(tmp_path):
         import anyio, cloudpickle, numpy
         os.name, sys.platform, sys.modules["fcntl"] = "nt", "win32", None
         del os.fork, os.register_at_fork, signal.SIGUSR1, signal.SIGUSR2, signal.SIGKILL
-        import aiopool._os
+        import aiopool._platform
         os.name, sys.platform = "posix", "linux"
 
         async def main():

@@ -6,7 +6,7 @@ import os
 import pytest
 
 import aiopool
-from aiopool import _os
+from aiopool import _platform
 
 
 def v1(folder, quota):
@@ -31,7 +31,7 @@ def test_cgroup_quota(tmp_path, groups, files, expected):
     for path, text in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(text + "\n")
-    assert _os.cpu_quota(str(tmp_path)) == expected
+    assert _platform.cpu_quota(str(tmp_path)) == expected
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_cgroup_quota(tmp_path, groups, files, expected):
 )
 def test_default_sizes(monkeypatch, quota, environment, options, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(0, 16, 2)))
-    monkeypatch.setattr(_os, "cpu_quota", lambda: quota)
+    monkeypatch.setattr(_platform, "cpu_quota", lambda: quota)
     for name in "AIOPOOL_THREADS", "AIOPOOL_PROCESSES", "WEB_CONCURRENCY":
         monkeypatch.setenv(name, environment.get(name, ""))
     pool = aiopool.Pool(**options)

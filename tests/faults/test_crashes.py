@@ -93,8 +93,7 @@ async def test_kill_halfway_through_a_large_result(processes, bystander, gate):
 
 async def test_kill_halfway_through_a_frame(processes, bystander):
     def half_a_frame():
-        from aiopool._transport import protocol
-        from aiopool._worker import context
+        from aiopool._worker import context, protocol
 
         context.worker()._channel.results.write(protocol.FRAME.pack(1000, protocol.VALUE, 0, 0) + bytes(500))
         os.kill(os.getpid(), signal.SIGKILL)

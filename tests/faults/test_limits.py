@@ -103,7 +103,7 @@ def test_a_worker_with_no_room_for_a_buffer(tmp_path, shortage):
 
 def test_a_start_fails_cleanly_at_every_descriptor_that_it_needs(tmp_path):
     source = f"""{PRELUDE}
-        import aiopool._backends.processes
+        import aiopool._backends.process.backend
 
         async def main():
             pool, failures = aiopool.Pool(0, 1, "process"), 0
@@ -165,11 +165,11 @@ def test_absurd_sizes_are_refused_by_name(monkeypatch):
 
 def test_a_pool_leaves_the_program_its_descriptors(tmp_path):
     source = f"""{PRELUDE}
-        import aiopool._os
+        import aiopool._platform
 
         os.environ.pop("AIOPOOL_PROCESSES", None)
         os.sched_getaffinity = lambda pid: set(range(100))
-        aiopool._os.cpu_quota = lambda: 100
+        aiopool._platform.cpu_quota = lambda: 100
 
         async def main():
             limit(resource.RLIMIT_NOFILE, 280)

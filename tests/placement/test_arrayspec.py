@@ -7,7 +7,7 @@ import pytest
 
 import aiopool
 from aiopool import ArraySpec
-from aiopool._transport import heap
+from aiopool._shm import heap
 
 from ..support import identity, until
 

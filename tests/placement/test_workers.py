@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import aiopool
-from aiopool import _os
+from aiopool import _platform
 
 from ..support import run_script, until
 
@@ -93,8 +93,8 @@ def test_pinned_pool_is_sized_by_its_cpus(backend):
 
 async def test_numa_node_pins_to_that_nodes_cpus(make_pool, backend, monkeypatch):
     last = max(own_cpus())
-    read, cpulist = _os._read, f"{last}-{last + 3},4000"
-    monkeypatch.setattr(_os, "_read", lambda path: cpulist if path.endswith("/node5/cpulist") else read(path))
+    read, cpulist = _platform._read, f"{last}-{last + 3},4000"
+    monkeypatch.setattr(_platform, "_read", lambda path: cpulist if path.endswith("/node5/cpulist") else read(path))
     assert await on_each(await make_pool(backend, numa_node=5), own_cpus) == [{last}] * 2
 
 
@@ -130,12 +130,12 @@ async def test_replacement_worker_has_the_same_settings(make_pool):
 
 def count_pauses(journal):
     """Note each time that this worker gives way to others while it spins."""
-    _os.pause = os.sched_yield = lambda: journal.note("spun")
+    _platform.pause = os.sched_yield = lambda: journal.note("spun")
 
 
 @pytest.mark.parametrize("low_latency", [True, False])
 async def test_low_latency_spins_and_then_sleeps(make_pool, backend, journal, monkeypatch, low_latency):
-    monkeypatch.setattr(_os, "pause", _os.pause)
+    monkeypatch.setattr(_platform, "pause", _platform.pause)
     monkeypatch.setattr(os, "sched_yield", os.sched_yield)
     pool = await make_pool(backend, 1, low_latency=low_latency)
     await pool.schedule(count_pauses, journal)

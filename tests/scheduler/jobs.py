@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from aiopool._scheduler.queues import Lane
+from aiopool._core.queues import LoopQueues
 
 
 @dataclass(eq=False)
@@ -17,10 +17,10 @@ class Job:
         return self
 
 
-def add_lane(scheduler, splits=True):
-    lane = Lane(splits)
-    scheduler.add_lane(lane)
-    return lane
+def add_loop(scheduler, splits=True):
+    owner = LoopQueues(splits)
+    scheduler.add_loop(owner)
+    return owner
 
 
 def push(scheduler, queue, now=1.0, **rank):

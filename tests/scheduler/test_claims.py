@@ -1,4 +1,4 @@
-"""Runners claim blocks from one table in any order, at any pace, and may leave and come back."""
+"""Runners claim blocks from one table in any order, at any cost_model, and may leave and come back."""
 
 from itertools import pairwise
 
@@ -6,7 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from aiopool._scheduler import ranges
+from aiopool._core import range_table
 
 runners = st.integers(0, 7)
 
@@ -20,18 +20,18 @@ class Machine(RuleBasedStateMachine):
     )
     def start(self, total, count, adaptive, guess):
         self.total, self.count = total, min(count, total)
-        self.cells = [-1] * ranges.table_length(self.count)  # Tables are reused.
-        ranges.fill_table(self.cells, total)
+        self.cells = [-1] * range_table.table_length(self.count)  # Tables are reused.
+        range_table.fill_table(self.cells, total)
         self.share = self.total // self.count
-        pace = ranges.first_pace(None, guess)
-        self.sizers = [ranges.Sizer(pace, self.share) if adaptive else None for _ in range(self.count)]
+        cost_model = range_table.first_cost_model(None, guess)
+        self.sizers = [range_table.Sizer(cost_model, self.share) if adaptive else None for _ in range(self.count)]
         self.in_hand = [0] * self.count
         self.blocks = []
         self.unclaimed = self.total
 
     def claim(self, runner, leaving=False):
         done, self.in_hand[runner] = self.in_hand[runner], 0
-        return ranges.claim(self.cells, runner, done, self.sizers[runner], leaving)[:2]
+        return range_table.claim(self.cells, runner, done, self.sizers[runner], leaving)[:2]
 
     @rule(runner=runners, fixed=st.sampled_from([0, 1e-6, 1e-2]), unit=st.sampled_from([0, 1e-9, 1e-6, 1e-3]))
     def run_a_block(self, runner, fixed, unit):
@@ -52,13 +52,13 @@ class Machine(RuleBasedStateMachine):
         runner %= self.count
         assert self.claim(runner, leaving=True) == (0, 0)
         if self.sizers[runner] is not None:
-            self.sizers[runner] = ranges.Sizer(self.sizers[runner].pace(), self.share)
+            self.sizers[runner] = range_table.Sizer(self.sizers[runner].cost_model(), self.share)
 
     @rule(runner=runners)
     def nothing_is_claimed_after_a_stop(self, runner):
-        self.cells[ranges.STOP] = 1
+        self.cells[range_table.STOP] = 1
         assert self.claim(runner % self.count) == (0, 0)
-        self.cells[ranges.STOP] = 0
+        self.cells[range_table.STOP] = 0
 
     @invariant()
     def blocks_and_what_is_left_tile_the_range(self):
@@ -70,7 +70,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def progress_counts_what_has_ended(self):
-        assert ranges.units_done(self.cells) == self.total - self.unclaimed - sum(self.in_hand)
+        assert range_table.units_done(self.cells) == self.total - self.unclaimed - sum(self.in_hand)
 
 
 TestClaims = Machine.TestCase

@@ -5,15 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from aiopool._scheduler.queues import PATIENCE
-from aiopool._scheduler.scheduler import Scheduler
+from aiopool._core.queues import PATIENCE
+from aiopool._core.scheduler import Scheduler
 
-from .jobs import add_lane, push
+from .jobs import add_loop, push
 
 
 def make(workers, loops):
     scheduler = Scheduler(workers)
-    return scheduler, *(scheduler.queue(add_lane(scheduler)) for _ in range(loops))
+    return scheduler, *(scheduler.queue(add_loop(scheduler)) for _ in range(loops))
 
 
 def test_loops_that_share_a_worker_take_turns():
@@ -73,11 +73,11 @@ def test_overdue_flood_gets_a_fifth_of_another_loops_home():
 def test_closed_loops_leave_no_queue_behind():
     scheduler = Scheduler(4)
     for _ in range(100):
-        lane = add_lane(scheduler)
-        push(scheduler, scheduler.queue(lane, hint=0b10))
-        scheduler.remove_lane(lane)
+        owner = add_loop(scheduler)
+        push(scheduler, scheduler.queue(owner, hint=0b10))
+        scheduler.remove_loop(owner)
     assert scheduler.take(1, 1.0) is None
-    assert scheduler.queue(add_lane(scheduler)).bit == 1
+    assert scheduler.queue(add_loop(scheduler)).bit == 1
 
 
 def test_many_item_calls_take_turns_and_batch_apart():

@@ -6,10 +6,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from aiopool._scheduler.queues import PATIENCE, members, span_mask
-from aiopool._scheduler.scheduler import Scheduler
+from aiopool._core.queues import PATIENCE, members, span_mask
+from aiopool._core.scheduler import Scheduler
 
-from .jobs import Job, add_lane
+from .jobs import Job, add_loop
 
 picks = st.integers(0, 63)
 spans = st.tuples(picks, picks)
@@ -26,8 +26,8 @@ class Machine(RuleBasedStateMachine):
         self.scheduler = Scheduler(size)
         self.workers = set(range(size))
         self.now = 1.0
-        self.lanes = [add_lane(self.scheduler, splits=False), *(add_lane(self.scheduler) for _ in range(loops))]
-        self.bindings = {}  # By lane: its workers, and whether they are a wall.
+        self.loops = [add_loop(self.scheduler, splits=False), *(add_loop(self.scheduler) for _ in range(loops))]
+        self.bindings = {}  # By owner: its workers, and whether they are a wall.
         self.partitions = None
         self.wishes = {}  # By queue: the hinted workers, and whether they are a wall.
         self.queued = []
@@ -40,22 +40,22 @@ class Machine(RuleBasedStateMachine):
         start = pick(range(len(self.workers)), numbers[0])
         return start, pick(range(start + 1, len(self.workers) + 1), numbers[1])
 
-    def home(self, lane):
-        return set(members(lane.home))  # `homes_are_split_evenly` vouches for it.
+    def home(self, owner):
+        return set(members(owner.home))  # `homes_are_split_evenly` vouches for it.
 
     def allowed(self, queue):
         hint, pinned = self.wishes[queue]
-        bound, strict = self.bindings.get(queue.lane, (None, False))
+        bound, strict = self.bindings.get(queue.owner, (None, False))
         return hint if pinned else bound if strict else self.workers
 
     def partition(self, worker):
         if self.partitions is not None:
             return set(range(*self.partitions[worker]))
-        return set().union(*(home for home in map(self.home, self.lanes[1:]) if worker in home))
+        return set().union(*(home for home in map(self.home, self.loops[1:]) if worker in home))
 
     def distance(self, worker, queue):
         """0 for a worker's own work, 1 for its partition's, 2 for any other."""
-        meant_for = self.wishes[queue][0] & self.allowed(queue) or self.home(queue.lane)
+        meant_for = self.wishes[queue][0] & self.allowed(queue) or self.home(queue.owner)
         return 0 if worker in meant_for else 1 if self.partition(worker) & meant_for else 2
 
     def idle(self):
@@ -80,14 +80,14 @@ class Machine(RuleBasedStateMachine):
             assert not choices
             return
         assert job in choices
-        lane = job.queue.lane
+        owner = job.queue.owner
         nearest = min(self.distance(worker, other.queue) for other in choices)
         in_order = self.distance(worker, job.queue) == nearest
-        if any(other.priority for other in self.queued if other.queue.lane is lane):
+        if any(other.priority for other in self.queued if other.queue.owner is owner):
             # A priority may pick any of one loop's queues, once that loop's turn has come.
-            ours = [other for other in choices if other.queue.lane is lane]
+            ours = [other for other in choices if other.queue.owner is owner]
             assert job.priority == max(other.priority for other in ours) or self.overdue(job)
-            in_order = any(self.distance(worker, queue) <= nearest for queue in lane.queues.values())
+            in_order = any(self.distance(worker, queue) <= nearest for queue in owner.queues.values())
         assert in_order or self.overdue(job)
         self.leave_queue(job)
 
@@ -101,24 +101,24 @@ class Machine(RuleBasedStateMachine):
             assert worker in self.idle()
             self.serve(worker)
 
-    def new_job(self, lane, hint=None, pinned=False, **rank):
+    def new_job(self, owner, hint=None, pinned=False, **rank):
         span = (0, 0) if hint is None else self.span(hint)
-        queue = self.scheduler.queue(pick(self.lanes, lane), span_mask(*span), pinned and hint is not None)
+        queue = self.scheduler.queue(pick(self.loops, owner), span_mask(*span), pinned and hint is not None)
         self.wishes[queue] = set(range(*span)), pinned and hint is not None
         self.now += 1e-6
         return Job(queue, self.now, **rank)
 
     @rule(
-        lane=picks,
+        owner=picks,
         hint=st.none() | spans,
         pinned=st.sampled_from([False, False, False, True]),
         priority=st.sampled_from([0, 0, 0, 0, 0, 1, 2, -1]),
         bulk=st.sampled_from([False, False, True]),
         count=st.sampled_from([1, 2, 9, 20]),
     )
-    def submit(self, lane, hint, pinned, priority, bulk, count):
+    def submit(self, owner, hint, pinned, priority, bulk, count):
         for _ in range(count):
-            job = self.new_job(lane, hint, pinned, priority=priority, bulk=bulk)
+            job = self.new_job(owner, hint, pinned, priority=priority, bulk=bulk)
             queue, free = job.queue, self.idle() & self.allowed(job.queue)
             if not queue.listed and (worker := self.scheduler.place(queue)) is not None:
                 assert worker in free
@@ -130,31 +130,31 @@ class Machine(RuleBasedStateMachine):
                 self.scheduler.review(queue)
                 self.dispatch()
 
-    @rule(lane=picks, number=picks)
-    def queue_for_every_worker_and_let_one_drain(self, lane, number):
+    @rule(owner=picks, number=picks)
+    def queue_for_every_worker_and_let_one_drain(self, owner, number):
         for worker in self.workers:
-            self.submit(lane, (worker, 0), pinned=False, priority=0, bulk=False, count=2)
+            self.submit(owner, (worker, 0), pinned=False, priority=0, bulk=False, count=2)
         self.finish([number] * 2 * len(self.workers))
 
-    @rule(lane=picks, number=picks)
-    def overflow_one_worker_of_an_idle_pool(self, lane, number):
+    @rule(owner=picks, number=picks)
+    def overflow_one_worker_of_an_idle_pool(self, owner, number):
         self.cancel(every=1)
         for worker in self.workers:
             self.finish([worker] * max(len(self.held[worker]), 1))
-        self.submit(lane, (number, 0), pinned=False, priority=0, bulk=False, count=len(self.workers))
+        self.submit(owner, (number, 0), pinned=False, priority=0, bulk=False, count=len(self.workers))
 
-    @rule(lane=picks, most=st.integers(2, 6))
-    def flood_and_recall_a_batch(self, lane, most):
-        self.submit(lane, None, pinned=False, priority=0, bulk=False, count=4 * len(self.workers))
+    @rule(owner=picks, most=st.integers(2, 6))
+    def flood_and_recall_a_batch(self, owner, most):
+        self.submit(owner, None, pinned=False, priority=0, bulk=False, count=4 * len(self.workers))
         for worker in self.workers:
             self.finish([worker])
             self.fill_a_batch(worker, most, fitting=most)
             self.take_a_batch_back(worker)
 
     @precondition(lambda self: not self.scheduler.idle)
-    @rule(lane=picks)
-    def submit_without_the_lock(self, lane):
-        job = self.new_job(lane)
+    @rule(owner=picks)
+    def submit_without_the_lock(self, owner):
+        job = self.new_job(owner)
         job.queue.jobs.append(job)
         self.queued.append(job)
         if not job.queue.listed:
@@ -196,7 +196,7 @@ class Machine(RuleBasedStateMachine):
     def give_back(self, jobs):
         if jobs:
             self.scheduler.give_back(jobs[0].queue, jobs)
-        if jobs and jobs[0].queue.lane in self.lanes:
+        if jobs and jobs[0].queue.owner in self.loops:
             self.queued[:0] = jobs
             self.queued.sort(key=lambda job: job.queued_at if job.priority else 0)  # A heap goes by age.
 
@@ -228,23 +228,23 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def open_a_loop(self):
-        self.lanes.append(add_lane(self.scheduler))
+        self.loops.append(add_loop(self.scheduler))
 
-    @precondition(lambda self: len(self.lanes) > 1)
+    @precondition(lambda self: len(self.loops) > 1)
     @rule(number=picks)
     def close_a_loop(self, number):
-        lane = pick(self.lanes[1:], number)
-        self.scheduler.remove_lane(lane)
-        self.lanes.remove(lane)
-        self.bindings.pop(lane, None)
-        self.queued = [job for job in self.queued if job.queue.lane is not lane]
+        owner = pick(self.loops[1:], number)
+        self.scheduler.remove_loop(owner)
+        self.loops.remove(owner)
+        self.bindings.pop(owner, None)
+        self.queued = [job for job in self.queued if job.queue.owner is not owner]
 
-    @precondition(lambda self: len(self.lanes) > 1)
+    @precondition(lambda self: len(self.loops) > 1)
     @rule(number=picks, span=spans, strict=st.booleans())
     def bind(self, number, span, strict):
-        lane, span = pick(self.lanes[1:], number), self.span(span)
-        self.scheduler.bind(lane, *span, strict)
-        self.bindings[lane] = set(range(*span)), strict
+        owner, span = pick(self.loops[1:], number), self.span(span)
+        self.scheduler.bind(owner, *span, strict)
+        self.bindings[owner] = set(range(*span)), strict
         self.dispatch()
 
     @rule(pairs=st.lists(spans, min_size=1, max_size=4))
@@ -255,7 +255,7 @@ class Machine(RuleBasedStateMachine):
     # What holds after every step
 
     def queues(self):
-        return [queue for lane in self.lanes for queue in lane.queues.values()]
+        return [queue for owner in self.loops for queue in owner.queues.values()]
 
     @invariant()
     def no_job_is_lost_or_doubled(self):
@@ -282,15 +282,15 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def priorities_are_counted(self):
-        for lane in self.lanes:
-            assert lane.ranked == sum(job.priority != 0 for job in self.queued if job.queue.lane is lane)
+        for owner in self.loops:
+            assert owner.ranked == sum(job.priority != 0 for job in self.queued if job.queue.owner is owner)
 
     @invariant()
     def homes_are_split_evenly(self):
-        assert self.home(self.lanes[0]) == self.workers
-        for lane, (bound, _) in self.bindings.items():
-            assert self.home(lane) == bound
-        homes = [self.home(lane) for lane in self.lanes[1:] if lane not in self.bindings]
+        assert self.home(self.loops[0]) == self.workers
+        for owner, (bound, _) in self.bindings.items():
+            assert self.home(owner) == bound
+        homes = [self.home(owner) for owner in self.loops[1:] if owner not in self.bindings]
         if homes:
             left = self.workers.difference(*(bound for bound, _ in self.bindings.values())) or self.workers
             sizes, tenants = [len(home) for home in homes], Counter(worker for home in homes for worker in home)

@@ -7,7 +7,7 @@ import uuid
 import pytest
 
 import aiopool
-from aiopool._transport import functions
+from aiopool._pickling import functions
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import warnings
 import numpy as np
 import pytest
 
-from aiopool._transport.warning_filters import in_effect
+from aiopool._env.warning_filters import in_effect
 
 from .scripts import check_script
 

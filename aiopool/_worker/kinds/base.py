@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._transport.arrays import Array
+from ..._pickling.arrays import Array
 
 _DEEPEST = 8  # Levels of attributes that are compared. They may form a cycle.
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._transport.arrays import Array
+from ..._pickling.arrays import Array
 from .base import Axes, LabelledKind, Piece, is_instance, refuse_repeated_labels
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._transport.arrays import Array
+from ..._pickling.arrays import Array
 from .base import Kind, is_instance, same
 
 # What numpy's own subclasses keep in an instance. It describes that one view, or is dealt with by name.

@@ -1,0 +1,199 @@
+"""`parallel_for` and `parallel_reduce`: the calls over a range of indices."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from .. import _checks
+from .._core import range_table
+from .._core.jobs import Part
+from .._core.waiting import off_loop
+from .._imports import late
+from .._pickling.pack_state import LOOP_BUDGET, Mode
+from .._pickling.read_only import explain_read_only
+from .._worker import bodies
+from .._worker.range_runner import RangeRunner, SharedTable, Table
+from .chunks import ChunkFeeder
+from .group import WITHDRAWN, Call, CallGroup
+
+NOTHING: Any = object()
+_FIXED_BLOCKS = 128  # Enough to balance a large machine, and few enough that `combine` costs little.
+_LONG_RANGE = 1 << 19  # From here on the body is probably numpy, for which small blocks are slow on threads.
+_LONG_RANGE_BLOCKS = 32
+_FIXED_BLOCK_SIZE = 1 << 17  # Larger blocks leave the cache, so a very long range gets more blocks,
+_MOST_FIXED_BLOCKS = 4096  # up to this many.
+_BLOCKS_PER_BORROWED_WORKER = 8
+_BRIEF = 60e-6  # Seconds: about what it costs to wake a worker and hear back from it.
+_ALONE_FOR = 0.001  # Seconds: the resolution of uvloop's timers.
+
+
+def check_range(total: Any, block_size: Any) -> tuple[int, int | None]:
+    """Return both as integers, with a ``block_size`` of 0 spelled out as one block."""
+    total = _checks.integer("total", total, 0, sys.maxsize)
+    size = _checks.optional_integer("block_size", block_size, 0)
+    return total, None if size is None else min(size or total, total) or 1
+
+
+def count_blocks(total: int, size: int) -> int:
+    return -(-total // size)
+
+
+def _fixed_block_size(total: int) -> int:
+    """Return a size that depends on nothing else, for calls whose result must be the same on any pool."""
+    size = min(count_blocks(total, _FIXED_BLOCKS if total < _LONG_RANGE else _LONG_RANGE_BLOCKS), _FIXED_BLOCK_SIZE)
+    return max(size, count_blocks(total, _MOST_FIXED_BLOCKS), 1)
+
+
+async def parallel_for(
+    call: Call, total: Any, fn: Callable[..., Any], args: tuple[Any, ...], cost: Any, block_size: Any, with_id: bool
+) -> None:
+    total, size = check_range(total, block_size)
+    cost = _checks.optional_amount("cost_per_unit", cost)
+    if call.seed is not None:
+        size = size or _fixed_block_size(total)
+    ids = call.engine.size if with_id else 0
+    if call.engine.claims_ranges or call.inline:
+        running = _run_on_table(call, total, fn, args, cost, size or 0, ids)
+    else:
+        size = size or count_blocks(total, _BLOCKS_PER_BORROWED_WORKER * call.engine.size) or 1
+        running = _run_in_turn(call, total, functools.partial(bodies.discard, fn), args, size, ids, None)
+    await (_lose_no_write(call, running) if call.copies else running)
+
+
+async def _lose_no_write(call: Call, running: Awaitable[None]) -> None:
+    """Run a call whose workers get read-only copies of its ordinary arrays."""
+    try:
+        await running
+        if (packing := call.frozen and call.frozen.packing) and packing.frozen:
+            with late:
+                from .._pickling.arrays import check_unwritten
+
+            if packing.size > LOOP_BUDGET:
+                await off_loop(check_unwritten, packing.frozen)
+            else:
+                check_unwritten(packing.frozen)
+    except Exception as error:
+        if (packing := call.frozen and call.frozen.packing) and packing.froze_writable:
+            explain_read_only(error)
+        raise
+    finally:
+        call.frozen = packing = None  # A traceback holds this frame, and would keep the copies.
+
+
+class _Runners:
+    """One runner on each worker. They claim blocks from one table, without the loop."""
+
+    def __init__(self, group: CallGroup, runner: RangeRunner, table: Table, cost_model: range_table.CostModel) -> None:
+        self._group, self._table = group, table
+        self._body, self._args = group.share(runner, Mode.FROZEN), (tuple(cost_model),)
+        self._running = 0
+        self._learned: Any = None  # The cost_model of the runner that did most.
+
+    async def run(self, count: int, brief: bool) -> range_table.CostModel | None:
+        group = self._group
+        self._add(1 if brief else count)
+        reinforcement = asyncio.get_running_loop().call_later(_ALONE_FOR, self._add, count - 1) if brief else None
+        try:
+            while self._running and group.failure is None:
+                await group.changed()
+        finally:
+            if reinforcement is not None:
+                reinforcement.cancel()
+        if group.failure is not None:
+            raise group.failure
+        return self._learned and range_table.CostModel._make(self._learned)
+
+    def _add(self, count: int) -> None:
+        self._running += count
+        for _ in range(count):
+            self._group.add(self._body, self._args, self._on_end)
+
+    def _on_end(self, part: Part) -> None:
+        self._running -= 1
+        if (failure := part.failure) is None:
+            cost_model = part.value[1]
+            if self._learned is None or cost_model[-1] > self._learned[-1]:
+                self._learned = cost_model
+            if part.spec.waiting:  # Nothing is left to claim, so those still queued need not wait for a worker.
+                self._group.withdraw_queued()
+        elif failure is not WITHDRAWN:
+            self._table.cells[range_table.STOP] = 1
+            self._group.fail(failure)
+        if not self._running:
+            self._group.wake()
+
+
+async def _run_on_table(
+    call: Call, total: int, fn: Callable[..., Any], args: tuple[Any, ...], cost: float | None, size: int, ids: int
+) -> None:
+    cost_models, key = (
+        call.runtime.cost_models,
+        (call.engine.kind, call.name, id(getattr(fn, "__code__", None)), total, size),
+    )
+    memory: range_table.CostModel | None = cost_models.get(key)
+    async with CallGroup(call, runner=True) as group:
+        units = count_blocks(total, size) if size else total
+        rows = min(group.width, units)
+        kind = SharedTable if call.copies else Table
+        table = call.runtime.tables.pop((kind, rows), None) or kind(rows)
+        range_table.fill_table(table.cells, units)
+        if call.progress:
+            group.track(total, lambda: range_table.units_done(table.cells))
+        runners = _Runners(
+            group,
+            RangeRunner(call.seeded(fn), args, (total, size, rows, ids), table),
+            table,
+            range_table.first_cost_model(memory, cost),
+        )
+        # Waking a worker costs more than a very brief call takes. One that was so last time gets help only if it lasts.
+        learned = await runners.run(rows, brief=rows > 1 and memory is not None and memory.spent < _BRIEF)
+    call.runtime.tables[kind, rows] = table
+    if learned is not None:
+        if len(cost_models) >= 1024:
+            cost_models.clear()
+        cost_models[key] = learned
+
+
+async def _run_in_turn(
+    call: Call,
+    total: int,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    size: int,
+    ids: int,
+    consume: Callable[[list[Any]], None] | None,
+) -> None:
+    """Hand out equal blocks from the loop, and pass their results to ``consume`` in order."""
+    body = functools.partial(bodies.run_block, call.seeded(fn), args, total, size, ids)
+    blocks = iter(range(count_blocks(total, size)))
+    async with ChunkFeeder(call, body, blocks, mode=Mode.FROZEN, ordered=consume is not None) as feeder:
+        feeder.group.track(total, lambda: min(feeder.done * size, total))
+        while (run := await feeder.take()) is not None:
+            if consume is not None:
+                consume(run[1])
+
+
+async def parallel_reduce(
+    call: Call, total: Any, fn: Callable[..., Any], combine: Any, args: tuple[Any, ...], initial: Any, block_size: Any
+) -> Any:
+    total, size = check_range(total, block_size)
+    _checks.function("combine", combine)
+    if inspect.iscoroutinefunction(combine):
+        raise TypeError("combine must be a plain function, not an `async def`")
+    if not total and initial is NOTHING:
+        raise ValueError("parallel_reduce over an empty range (total=0) needs an initial value")
+    folded = initial
+
+    def fold(results: list[Any]) -> None:
+        nonlocal folded
+        for result in results:
+            folded = result if folded is NOTHING else combine(folded, result)
+
+    running = _run_in_turn(call, total, fn, args, size or _fixed_block_size(total), 0, fold)
+    await (_lose_no_write(call, running) if call.copies else running)
+    return folded

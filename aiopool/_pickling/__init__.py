@@ -1,0 +1,1 @@
+"""Copies values, arrays, exceptions, functions and classes between processes."""

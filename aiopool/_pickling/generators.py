@@ -1,0 +1,232 @@
+"""Keeps jobs from drawing the same random numbers out of copies of one generator.
+
+A copy that is common to many jobs may not be drawn from. Any other travels with a ticket for the state that the
+generator was in. The first job that draws uses the ticket up, and a later one with the same ticket fails.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import gc
+import itertools
+import os
+import pickle
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from .._errors import SerializationError
+from . import guards, modules
+from .exceptions import Raised
+from .pack_state import Mode, PackState
+
+_MT19937_BYTES = 625 * 4  # Its words and its position among them.
+_REMEMBERED = 4096  # Used tickets of one generator. Only those of jobs in flight can come again.
+_Ticket = tuple[int, int]  # The generator's id, and the serial number of its state.
+
+
+def _read_bits(bits: Any) -> object:
+    if type(bits).__name__ == "MT19937" and type(bits).__module__.startswith("numpy."):
+        return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)  # Its `state` takes a hundred times as long.
+    state = bits.state
+    return state if type(bits).__name__ in ("PCG64", "PCG64DXSM") else pickle.dumps(state)  # The others' have arrays.
+
+
+def _reseed_bits(bits: Any) -> None:
+    fresh = type(bits)()
+    bits.__setstate__(fresh.__reduce__()[2])  # With the seed sequence, from which it spawns.
+
+
+class _Kind(NamedTuple):
+    read: Callable[[Any], object]  # Gives something else after each draw.
+    reseed: Callable[[Any], object]
+
+
+# A np.random.Generator keeps all its state in a bit generator, and a RandomState all but one spare normal number.
+KINDS = {
+    ("random", "Random"): _Kind(lambda generator: generator.getstate(), lambda generator: generator.seed()),
+    ("numpy.random.bit_generator", "BitGenerator"): _Kind(_read_bits, _reseed_bits),
+    ("numpy.random.mtrand", "RandomState"): _Kind(
+        lambda generator: generator.get_state(legacy=False)["has_gauss"],
+        lambda generator: generator.set_state(generator.get_state(legacy=False) | {"has_gauss": 0}),
+    ),
+    ("numpy.random.bit_generator", "SeedSequence"): _Kind(
+        lambda seeds: seeds.n_children_spawned,
+        lambda seeds: None,  # It is a seed, from which workers may have to make the same generators.
+    ),
+    ("torch._C", "Generator"): _Kind(
+        lambda generator: bytes(generator.get_state().numpy()), lambda generator: generator.seed()
+    ),
+}
+_Name = tuple[str, str]
+
+
+def reduce_generator(name: _Name, generator: Any, packing: PackState) -> Any:
+    if isinstance(generator, sys.modules["random"].SystemRandom if name[0] == "random" else ()):
+        return type(generator), ()  # It has no state.
+    if name[0] == "torch._C" and generator is sys.modules["torch"].default_generator:
+        return getattr, (sys.modules["torch"], "default_generator")
+    if packing.reply:
+        return NotImplemented
+    make, arguments, state = (*generator.__reduce_ex__(5), None)[:3]
+    if name[1] == "RandomState" and not KINDS[name].read(generator):
+        return make, arguments, state
+    ticket = _ticket(generator, KINDS[name].read(generator)) if packing.mode is Mode.ONCE else None
+    return make, arguments, (state, name, ticket), None, None, _guard
+
+
+def _guard(generator: Any, contents: tuple[Any, _Name, _Ticket | None]) -> None:
+    state, name, ticket = contents
+    if state is not None:
+        generator.__setstate__(state)
+    guards.current.guards.append(_Draws(generator, name, ticket))
+
+
+class _Draws(guards.Comparison):
+    def __init__(self, generator: Any, name: _Name, ticket: _Ticket | None) -> None:
+        self._name, self._ticket = type(generator).__name__, ticket
+        common = functools.partial(_repeat, self._name, "every item of this call, or every call of this handle or pool")
+        super().__init__(functools.partial(KINDS[name].read, generator), common)
+
+    def judge(self, outcome: Any) -> Any:
+        if self._ticket is None or self in guards.standing:
+            return super().judge(outcome)
+        if type(outcome) is not Drawn:
+            outcome = Drawn(outcome, [])
+        outcome.tickets.append((self._ticket, self._name))
+        return outcome
+
+    def after_setup(self) -> None:
+        """Set-up may draw, as it does once on threads."""
+        self.reset()
+
+
+def _repeat(name: str, who: str) -> Exception:
+    return SerializationError(
+        f"The job drew from its copy of a random generator ({name}), but {who} gets the same copy, and so the same "
+        "numbers. Draw from aiopool.rng() in the job, with seed= on a many-item call to make that reproducible."
+    )
+
+
+class Drawn(NamedTuple):
+    """The outcome of a job that has drawn. Unpickling it gives the outcome, if the caller accepts the tickets."""
+
+    outcome: Any
+    tickets: list[tuple[_Ticket, str]]
+
+    def __reduce__(self) -> Any:
+        return _redeem, tuple(self)
+
+
+def failed(outcome: Any) -> bool:
+    return type(outcome.outcome if type(outcome) is Drawn else outcome) is Raised
+
+
+# The caller's side
+
+
+class _Sent:
+    def __init__(self, generator: Any) -> None:
+        self.generator = generator  # numpy's allow no weak reference.
+        self.state: object = None
+        self.serial = -1
+        self.used: deque[int] = deque(maxlen=_REMEMBERED)
+
+
+_lock = threading.RLock()
+_sent: dict[int, _Sent] = {}  # Under the lock. By id.
+_serials = itertools.count()
+_prune_at = 64  # Under the lock.
+
+
+def _ticket(generator: Any, state: object) -> _Ticket:
+    global _prune_at
+    with _lock:
+        if len(_sent) >= _prune_at:
+            probe = _Sent(object())
+            unused = sys.getrefcount(probe.generator)  # The count of one that only this table refers to.
+            for key in [key for key, sent in _sent.items() if sys.getrefcount(sent.generator) <= unused]:
+                del _sent[key]
+            _prune_at = 2 * len(_sent) + 64
+        sent = _sent.get(id(generator)) or _sent.setdefault(id(generator), _Sent(generator))
+        if sent.state != state:
+            sent.state, sent.serial = state, next(_serials)
+        return id(generator), sent.serial
+
+
+def _redeem(outcome: Any, tickets: list[tuple[_Ticket, str]]) -> Any:
+    with _lock:
+        for (key, serial), name in tickets:
+            if (sent := _sent.get(key)) is not None:
+                if serial in sent.used:
+                    raise _repeat(name, "the caller has not advanced it since another job drew, so each of them")
+                sent.used.append(serial)
+    return outcome
+
+
+def _replace_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_replace_lock)
+
+
+# A worker's own
+
+
+# By module: how to read, set and reseed the generator behind its functions.
+_GLOBALS: dict[str, tuple[str, dict[str, Any], str, str]] = {
+    "random": ("getstate", {}, "setstate", "seed"),
+    "numpy.random": ("get_state", {"legacy": False}, "set_state", "seed"),
+    "torch": ("get_rng_state", {}, "set_rng_state", "default_generator.seed"),
+}
+_aside: dict[str, Any] = {}  # The states that are not in use.
+
+
+def _global_generators() -> Iterator[tuple[str, Callable[[], Any], Callable[[Any], object], Callable[[], object]]]:
+    for name, (read, options, *others) in _GLOBALS.items():
+        methods = [modules.attribute(sys.modules.get(name), method) for method in (read, *others)]
+        if all(methods):
+            yield name, functools.partial(methods[0], **options), methods[1], methods[2]
+
+
+def reseed_globals() -> None:
+    for _, _, _, reseed in _global_generators():
+        reseed()
+
+
+def swap_globals() -> None:
+    """Change between the states that jobs draw from and those that imports do.
+
+    A module that seeds a global generator does so alike in every worker. Later imports may rely on that, but jobs
+    would repeat each other's numbers.
+    """
+    for name, read, restore, reseed in _global_generators():
+        other, _aside[name] = _aside.get(name), read()
+        with contextlib.suppress(ValueError):  # numpy has been given another kind of bit generator since.
+            reseed() if other is None else restore(other)
+
+
+def find_all() -> list[Callable[[], object]]:
+    """Return a call that reseeds it for every generator in this process that is not frozen out of the collector."""
+    kinds = [(getattr(sys.modules[at], name), kind) for (at, name), kind in KINDS.items() if at in sys.modules]
+    objects = gc.get_objects()
+    level = objects if "torch" in sys.modules else []
+    while level:  # The collector tracks neither torch's generators nor containers that hold nothing else.
+        level = [value for value in gc.get_referents(*level) if not gc.is_tracked(value)]
+        objects = objects + level
+    types = {id(cls): cls for cls in map(type, objects)}
+    chosen = {key: kind for key, cls in types.items() for base, kind in kinds if issubclass(cls, base)}
+    found = {id(value): value for value in objects if id(type(value)) in chosen}
+    return [functools.partial(_reseed, chosen[id(type(value))], value) for value in found.values()]
+
+
+def _reseed(kind: _Kind, generator: Any) -> None:
+    with contextlib.suppress(Exception):  # A subclass may insist on a seed, and is then the user's to look after.
+        kind.reseed(generator)

@@ -1,0 +1,159 @@
+"""Keeps classes and context variables that travel by value the same object across messages."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import pickle
+import sys
+import weakref
+from contextvars import Context, ContextVar
+from typing import Any
+
+from .._imports import late
+from . import copies, followups, functions, modules
+from .followups import Step
+from .pack_state import PackState
+
+_Token = tuple[bytes, int]  # The process that first sent the object, and a serial number.
+
+_me = os.urandom(8)
+_serial = itertools.count()
+_tokens: weakref.WeakKeyDictionary[type, _Token] = weakref.WeakKeyDictionary()
+_classes: weakref.WeakValueDictionary[_Token, type] = weakref.WeakValueDictionary()
+
+
+def _become_another_process() -> None:
+    global _me
+    _me = os.urandom(8)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_become_another_process)
+
+
+def process() -> bytes:
+    """Return what tells this process from every other."""
+    return _me
+
+
+def reduce_class(cls: type, packing: PackState) -> Any:
+    if modules.has_name(cls):
+        return NotImplemented
+    token = _tokens.get(cls)
+    if token is not None and packing.reply and token[0] != _me:
+        return _known_class, (token, cls.__qualname__)
+    blueprints = _blueprints()
+    if cls.__module__ != "builtins":
+        followups.copied(packing).classes.append(cls)
+    if not packing.reply and (plan := blueprints.blueprint(cls, _refer)) is not None:
+        live = {name: vars(cls)[name] for name in plan.live}
+        if packing.amend is not None:
+            packing.amend(id(cls), live)
+        contents: Any = plan.fixed, plan.needs, live, False
+        if not functions.LEAVES.issuperset(map(id, map(type, live.values()))):
+            early = Step(copies.fill_class, cls, (plan.fixed, plan.needs, copies.essentials(cls, live), False))
+            contents = plan.fixed, early, live, False
+        return (
+            _adopt_class,
+            (token or _token(cls), cls.__qualname__, plan.skeleton, plan.bases, plan.primer),
+            contents,
+            None,
+            None,
+            copies.fill_class,
+        )
+    reduced = blueprints.take_apart(cls)
+    if reduced is NotImplemented or len(reduced) == 2:
+        return reduced
+    make, arguments, state, _, _, fill = reduced
+    if packing.amend is not None:
+        packing.amend(id(cls), state[0])
+    essentials = copies.essentials(cls, state[0])
+    # A class's attributes may hold its instances, which need its essentials beforehand.
+    first = Step(copies.prime_class, cls, essentials) if essentials else None
+    contents = first, ((fill, state, ()), (), {}, packing.reply)
+    return _adopt_class, (_token(cls), cls.__qualname__, (make, arguments)), contents, None, None, _fill_after
+
+
+def _fill_after(cls: type, contents: Any) -> None:
+    copies.fill_class(cls, contents[1])
+
+
+@functools.cache
+def _blueprints() -> Any:
+    with late:
+        from . import blueprints  # It brings cloudpickle.
+
+    return blueprints
+
+
+def _token(cls: type) -> _Token:
+    token = _tokens.setdefault(cls, (_me, next(_serial)))
+    _classes[token] = cls
+    return token
+
+
+def _refer(cls: type) -> Any:
+    return _known_class, (_token(cls), cls.__qualname__)
+
+
+def _known_class(token: _Token, name: str) -> type:
+    if (cls := _classes.get(token)) is None:
+        raise LookupError(f"the class {name} that an earlier call sent to the worker no longer exists here")
+    return cls
+
+
+def _adopt_class(token: _Token, name: str, skeleton: Any, bases: object = None, primer: bytes = b"") -> type:
+    cls = _classes.get(token)
+    if cls is None:
+        try:
+            make, arguments = pickle.loads(skeleton) if type(skeleton) is bytes else skeleton
+            with copies.without_hooks(arguments[2]):
+                cls = _classes[token] = make(*arguments)
+        except Exception as problem:
+            raise copies.refusal(name, problem) from problem
+        _tokens[cls] = token
+        copies.add(cls)
+        if primer:
+            copies.prime_class(cls, pickle.loads(primer))
+    return cls
+
+
+# Context variables cannot be pickled, and do not know their module.
+
+_recipes: dict[ContextVar[Any], Any] = {}
+_variables: dict[_Token, ContextVar[Any]] = {}
+
+
+def reduce_variable(variable: ContextVar[Any], packing: PackState) -> Any:
+    if variable not in _recipes:
+        _recipes[variable] = _locate(variable) or _describe(variable)
+    return _recipes[variable]
+
+
+def _locate(variable: ContextVar[Any]) -> Any:
+    # A module moves to the end of sys.modules when its import ends, so the one that made the variable comes
+    # before those that imported it.
+    for name, module in sys.modules.copy().items():
+        for attribute, value in getattr(module, "__dict__", {}).copy().items():
+            if value is variable and modules.importable(name):
+                return getattr, (module, attribute)
+    return None
+
+
+def _describe(variable: ContextVar[Any]) -> Any:
+    token = _me, next(_serial)
+    _variables[token] = variable
+    try:
+        default = {"default": Context().run(variable.get)}
+    except LookupError:
+        default = {}
+    return _adopt_variable, (token, variable.name, default)
+
+
+def _adopt_variable(token: _Token, name: str, default: dict[str, Any]) -> ContextVar[Any]:
+    if token not in _variables:
+        variable = _variables[token] = ContextVar(name, **default)
+        _recipes[variable] = _adopt_variable, (token, name, default)
+    return _variables[token]

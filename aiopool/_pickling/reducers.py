@@ -1,0 +1,170 @@
+"""Chooses how each class's instances are pickled. The pickler asks about every object, at any depth."""
+
+from __future__ import annotations
+
+import copyreg
+import enum
+import functools
+import importlib
+import sys
+import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from .._imports import late
+from .._shm import heap, segments
+from .._shm.segments import Lease
+from . import (
+    caches,
+    enums,
+    exceptions,
+    functions,
+    generators,
+    hints,
+    identities,
+    instances,
+    modules,
+    refusals,
+    shared_globals,
+    singletons,
+)
+from .pack_state import PackState
+
+Reducer = Callable[[Any, PackState], Any]
+chosen: dict[int, Reducer | None] = {}  # By a class's id, so as not to keep it alive.
+
+
+def _reduce_function(fn: FunctionType, packing: PackState) -> Any:
+    if heap.local.shared and not packing.reply:
+        shared_globals.check(fn)
+    return functions.reduce_function(fn, packing)
+
+
+def _reduce_class(cls: type, packing: PackState) -> Any:
+    reduced = identities.reduce_class(cls, packing)
+    if heap.local.shared and reduced is NotImplemented and not packing.reply:
+        shared_globals.check(cls)
+    return reduced
+
+
+def _reduce_cached(wrapper: Any, packing: PackState) -> Any:
+    if heap.local.shared and not packing.reply:
+        shared_globals.check_cache(wrapper)
+    return caches.reduce_cached(wrapper, packing)
+
+
+def _reduce_lease(lease: Lease, packing: PackState) -> Any:
+    return segments.held, (packing.refer(lease),)
+
+
+_FAMILIES: list[tuple[type, Reducer]] = [
+    (FunctionType, _reduce_function),
+    (type, _reduce_class),
+    (BaseException, exceptions.reduce_exception),
+    (ModuleType, modules.reduce_module),
+    (ContextVar, identities.reduce_variable),
+    (Lease, _reduce_lease),
+    (enum.Enum, enums.reduce_member),
+    *((kind, hints.reduce_hint) for kind in (*hints.KINDS, *hints.PARTS)),
+    (functools.cached_property, functions.reduce_cached_property),
+    (type(functools.cache(len)), _reduce_cached),
+]
+
+
+def teach(cls: type, reducer: Reducer) -> None:
+    """Give one of our own classes a reducer that sees the packing."""
+    _FAMILIES.append((cls, reducer))
+
+
+def address_for_job(fn: Any) -> str | None:
+    """Return the name under which a job's function can go without being pickled, if there is one."""
+    if type(fn) is FunctionType:
+        address = functions.address_for_job(fn)
+        if address is not None and heap.local.shared:
+            shared_globals.check(fn)
+        return address
+    if type(fn) is BuiltinFunctionType and type(fn.__self__) is ModuleType:
+        return _builtin_address(fn)
+    return None
+
+
+@functools.lru_cache(1024)
+def _builtin_address(fn: BuiltinFunctionType) -> str | None:
+    found = modules.importable(fn.__module__) and getattr(sys.modules[fn.__module__], fn.__name__, None) is fn
+    return f"{fn.__module__}:{fn.__name__}" if found else None
+
+
+def _borrow(reducer: Callable[[Any], Any], obj: object, packing: PackState) -> Any:
+    return reducer(obj)
+
+
+def _first_of(first: Reducer, second: Reducer, obj: object, packing: PackState) -> Any:
+    reduced = first(obj, packing)
+    return second(obj, packing) if reduced is NotImplemented else reduced
+
+
+def _registered(obj: object, packing: PackState) -> Any:
+    """Use what ``copyreg.pickle`` was told, which can be at any time."""
+    reducer = copyreg.dispatch_table.get(type(obj))
+    return NotImplemented if reducer is None else reducer(obj)
+
+
+def _check_file(file: Any, packing: PackState) -> Any:
+    refusals.check_file(file)
+    return NotImplemented
+
+
+# By the module and name of a class that we do not import, or of a base: our module that has its reducer, and its name.
+_FOREIGN = {
+    ("numpy", "ndarray"): ("arrays", "reduce_array"),
+    ("numpy", "void"): ("arrays", "reduce_row"),
+    ("torch", "Tensor"): ("tensors", "reduce_tensor"),
+    ("torch.storage", "TypedStorage"): ("tensors", "reduce_storage"),
+    ("torch.storage", "UntypedStorage"): ("tensors", "reduce_storage"),
+    ("multiprocessing.managers", "BaseProxy"): ("proxies", "reduce_proxy"),
+}
+
+
+def _lineage(cls: type) -> list[tuple[str, str]]:
+    return [(str(base.__module__), base.__name__) for base in cls.__mro__]
+
+
+def _stateful(cls: type) -> Reducer | None:
+    """Return the reducer of a class whose instances must be looked at on every call."""
+    for name in _lineage(cls):
+        if name in generators.KINDS:
+            return functools.partial(generators.reduce_generator, name)
+        if name in _FOREIGN:
+            with late:
+                module = importlib.import_module(f"{__package__}.{_FOREIGN[name][0]}")
+            return getattr(module, _FOREIGN[name][1])  # type: ignore[no-any-return]
+    return refusals.reducer_for(cls) or (_check_file if any(cls is file for file in refusals.FILES) else None)
+
+
+def is_special(cls: type) -> bool:
+    """Return whether a class's instances can only be sent by our own pickler."""
+    return _stateful(cls) is not None
+
+
+def choose(cls: type) -> Reducer | None:
+    hashable = type(cls).__hash__ is not None  # A metaclass can see to it that a class is not.
+    options = [singletons.reducer_for(cls), _stateful(cls)]
+    options.append(next((reducer for family, reducer in _FAMILIES if issubclass(cls, family)), None))
+    if not any(options[2:]) and cls is not BuiltinFunctionType and modules.is_standard(cls.__module__):
+        with late:
+            import cloudpickle  # It knows some of Python's own types. For why it is late, see `protocol.INHERITED`.
+
+        if hashable and cls in cloudpickle.Pickler.dispatch_table:
+            options.append(functools.partial(_borrow, cloudpickle.Pickler.dispatch_table[cls]))
+    if not any(options):
+        options.append(instances.reducer_for(cls))
+    if any(options) and hashable and cls not in (FunctionType, type) and _lineage(cls)[0] not in _FOREIGN:
+        options.insert(0, _registered)
+    reducer = None
+    for option in filter(None, reversed(options)):
+        reducer = option if reducer is None else functools.partial(_first_of, option, reducer)
+    chosen[id(cls)] = reducer
+    weakref.finalize(cls, chosen.pop, id(cls), None).atexit = False
+    return reducer

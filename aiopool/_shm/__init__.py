@@ -1,0 +1,1 @@
+"""Shared memory: arenas, and the heap that hands out their slots."""

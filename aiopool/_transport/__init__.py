@@ -1,1 +1,0 @@
-"""How functions, values and errors travel between processes."""
