@@ -49,7 +49,7 @@ def test_cgroup_quota(tmp_path, groups, files, expected):
 )
 def test_default_sizes(monkeypatch, quota, environment, options, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(0, 16, 2)))
-    monkeypatch.setattr(_platform, "cpu_quota", lambda: quota)
+    monkeypatch.setattr(_platform.cpus, "cpu_quota", lambda: quota)
     for name in "AIOPOOL_THREADS", "AIOPOOL_PROCESSES", "WEB_CONCURRENCY":
         monkeypatch.setenv(name, environment.get(name, ""))
     pool = aiopool.Pool(**options)

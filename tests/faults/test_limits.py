@@ -169,7 +169,7 @@ def test_a_pool_leaves_the_program_its_descriptors(tmp_path):
 
         os.environ.pop("AIOPOOL_PROCESSES", None)
         os.sched_getaffinity = lambda pid: set(range(100))
-        aiopool._platform.cpu_quota = lambda: 100
+        aiopool._platform.cpus.cpu_quota = lambda: 100
 
         async def main():
             limit(resource.RLIMIT_NOFILE, 280)

@@ -93,8 +93,10 @@ def test_pinned_pool_is_sized_by_its_cpus(backend):
 
 async def test_numa_node_pins_to_that_nodes_cpus(make_pool, backend, monkeypatch):
     last = max(own_cpus())
-    read, cpulist = _platform._read, f"{last}-{last + 3},4000"
-    monkeypatch.setattr(_platform, "_read", lambda path: cpulist if path.endswith("/node5/cpulist") else read(path))
+    read, cpulist = _platform.read_text, f"{last}-{last + 3},4000"
+    monkeypatch.setattr(
+        _platform.cpus, "read_text", lambda path: cpulist if path.endswith("/node5/cpulist") else read(path)
+    )
     assert await on_each(await make_pool(backend, numa_node=5), own_cpus) == [{last}] * 2
 
 

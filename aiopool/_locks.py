@@ -1,0 +1,38 @@
+"""Locks that stay usable after a fork or a `KeyboardInterrupt`, both of which can leave a lock held for good."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from typing import Any
+
+_locks: set[weakref.ref[Any]] = set()
+
+
+def new() -> threading.RLock:
+    """Return a reentrant lock. A forked child finds it free, unless the forking thread held it."""
+    lock = threading.RLock()
+    _locks.add(weakref.ref(lock, _locks.discard))
+    return lock
+
+
+def _held(by_this_thread: bool) -> list[Any]:
+    alive = filter(None, [reference() for reference in _locks.copy()])
+    return [lock for lock in alive if lock._is_owned() == by_this_thread]
+
+
+def release_abandoned() -> None:
+    """Release what an interrupt has left with the calling thread. Call it where that thread should hold no lock."""
+    while abandoned := _held(by_this_thread=True):
+        for lock in abandoned:
+            lock.release()
+
+
+def _after_fork() -> None:
+    for lock in _held(by_this_thread=False):
+        lock._at_fork_reinit()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

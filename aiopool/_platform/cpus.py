@@ -1,0 +1,87 @@
+"""How many CPUs there are, and where and how a thread runs on them."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection
+
+from .system import LINUX, POSIX, cgroups, libc, read_text
+
+_PR_SET_NAME = 15  # From <linux/prctl.h>.
+
+
+def cpu_quota(root: str = "") -> float:
+    """Return the tightest cgroup quota on this process, in CPUs."""
+    tightest = math.inf
+    for at in cgroups("cpu", root):
+        fields = read_text(f"{at}/cpu.max").split() or [
+            read_text(f"{at}/cpu.cfs_{part}_us") for part in ("quota", "period")
+        ]
+        if all(field.isdigit() for field in fields):
+            tightest = min(tightest, int(fields[0]) / int(fields[1]))
+    return tightest
+
+
+def allowed_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if LINUX else set(range(os.cpu_count() or 1))
+
+
+def usable_cpus() -> tuple[int, str]:
+    """Return how many CPUs this process may really use, and what says so."""
+    count, quota = len(allowed_cpus()), cpu_quota()
+    if quota < count:
+        return math.ceil(quota), "cgroup quota"
+    return count, "CPU affinity" if LINUX else "CPU count"
+
+
+def numa_cpus(node: int) -> set[int]:
+    """Return the CPUs of a NUMA node; none if there is no such node."""
+    spans = (span.split("-") for span in read_text(f"/sys/devices/system/node/node{node}/cpulist").split(",") if span)
+    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+
+
+def tune_thread(name: str, cpus: Collection[int] | None, nice: int | None) -> None:
+    """Name, pin and deprioritise the calling thread. Threads and processes that it starts inherit this."""
+    if LINUX:
+        head, _, tail = name.rpartition("-")  # The kernel keeps 15 bytes, and the tail tells workers apart.
+        short = head.encode()[: 14 - len(tail)].decode(errors="ignore")
+        libc.prctl(_PR_SET_NAME, f"{short}-{tail}".encode(), 0, 0, 0)
+        if cpus:
+            os.sched_setaffinity(0, cpus)
+    # Only Linux keeps a nice value for each thread.
+    if nice and (LINUX or (POSIX and threading.current_thread() is threading.main_thread())):
+        os.nice(nice)
+
+
+if LINUX:
+    current_cpu: Callable[[], int] = ctypes.PyDLL(None).sched_getcpu  # PyDLL keeps the GIL.
+
+
+def move_away(taken: Collection[int]) -> None:
+    """Move the calling thread to a CPU that it may use and that is not among these, without pinning it there."""
+    allowed = os.sched_getaffinity(0)
+    if free := allowed.difference(taken):
+        os.sched_setaffinity(0, free)
+        os.sched_setaffinity(0, allowed)
+
+
+def has_gil() -> bool:
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
+def pause() -> None:
+    """Let go of the GIL and of the CPU for a moment, without sleeping."""
+    if POSIX:
+        libc.sched_yield()
+    else:
+        time.sleep(0)
+
+
+def cpu_clock() -> int | None:
+    """Return a clock that any thread can pass to ``time.clock_gettime`` for the calling thread's CPU time."""
+    return time.pthread_getcpuclockid(threading.get_ident()) if LINUX else None

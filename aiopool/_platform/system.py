@@ -1,0 +1,42 @@
+"""Which system this is, and the means by which the other modules here reach it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+
+LINUX = sys.platform == "linux"
+POSIX = os.name == "posix"
+
+if POSIX:
+    libc = ctypes.CDLL(None, use_errno=True)
+
+
+def checked(result: int) -> int:
+    if result == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+def read_text(path: str) -> str:
+    """Return the text of a kernel file, or nothing where this system has no such file."""
+    try:
+        with open(path, "rb") as file:
+            return os.fsdecode(file.read()).strip()
+    except OSError:
+        return ""
+
+
+def cgroups(controller: str, root: str = "") -> Iterator[str]:
+    """Yield the folders of this process's cgroup and of its ancestors, for v1 and v2."""
+    for line in read_text(f"{root}/proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            names = {controllers, controller} if controllers else {""}  # Such as "cpu,cpuacct", and a link "cpu".
+            parts = path.strip("/").split("/")
+            # A container often sees its own group at the mount point, under the host's longer path.
+            for name in names:
+                yield from (os.path.join(f"{root}/sys/fs/cgroup", name, *parts[:n]) for n in range(len(parts) + 1))
