@@ -10,7 +10,6 @@ from ._worker.random_numbers import rng
 
 if TYPE_CHECKING:
     from ._api.arrayspec import ArraySpec
-    from ._api.config import PoolOptions
     from ._api.default import (
         default_pool,
         map,
@@ -28,10 +27,10 @@ if TYPE_CHECKING:
         submit,
     )
     from ._api.handles import Handle
-    from ._api.options import CallOptions, ManyOptions
     from ._api.pool import Pool
     from ._api.shared import empty, is_shared, share, zeros
     from ._api.stats import Counts, Stats
+    from ._options import CallOptions, ManyOptions, PoolOptions
     from ._parallel.mapping import Map
 
 __all__ = [
@@ -77,7 +76,7 @@ __all__ = [
 if not TYPE_CHECKING:
     # Every worker process imports this package, and most need neither asyncio nor numpy. So names load on first
     # use, from the first of these modules that has them. Those that need numpy come last.
-    _HOMES = ("default", "pool", "stats", "config", "shared", "arrayspec")
+    _HOMES = ("default", "pool", "stats", "lifecycle", "shared", "arrayspec")
 
     def _load(module):
         with _late:

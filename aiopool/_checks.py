@@ -25,25 +25,28 @@ def optional_integer(name: str, value: Any, least: int | None = None, most: int 
     return None if value is None else integer(name, value, least, most)
 
 
-def optional_amount(name: str, value: Any) -> float | None:
+def amount(name: str, value: Any) -> float:
     """Check a duration or a cost."""
-    if value is None:
-        return None
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     try:
-        amount = float(value)
+        number = float(value)
     except OverflowError:
         raise ValueError(f"{name} is too large for a float. For no limit, use math.inf") from None
-    if not amount >= 0:
+    if not number >= 0:
         raise ValueError(f"{name} must be 0 or more, not {value!r}")
-    return amount
+    return number
 
 
-def function(name: str, value: Any) -> None:
+def optional_amount(name: str, value: Any) -> float | None:
+    return None if value is None else amount(name, value)
+
+
+def function(name: str, value: Any) -> Any:
     if not callable(value):
         advice = " Pass the function and its arguments, without calling it." if hasattr(value, "__await__") else ""
         raise TypeError(f"{name} must be callable, not a {type(value).__qualname__}.{advice}")
+    return value
 
 
 def worker_range(name: str, value: Any, size: int | None = None) -> tuple[int, int]:
@@ -57,8 +60,3 @@ def worker_range(name: str, value: Any, size: int | None = None) -> tuple[int, i
         bound = "" if size is None else f" <= {size}, the number of workers"
         raise ValueError(f"{name} must have 0 <= start < limit{bound}; got ({start}, {limit})")
     return start, limit
-
-
-def backend(value: Any) -> None:
-    if not isinstance(value, str) or value not in ("thread", "process", "executor"):
-        raise ValueError(f"backend must be 'thread', 'process' or 'executor', not {value!r}")

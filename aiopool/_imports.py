@@ -4,6 +4,8 @@ import os
 import threading
 import time
 
+from . import _locks
+
 _PATIENCE = 5.0  # Seconds. The import may itself be waiting for something that the forking thread holds.
 
 
@@ -11,7 +13,7 @@ class _Late:
     """Use it with ``with`` around an import inside a function. Imports never wait for each other here."""
 
     def __init__(self) -> None:
-        self._gate = threading.RLock()  # Held throughout a fork.
+        self._gate = _locks.new()  # Held throughout a fork.
         self._importers: list[int] = []  # Thread ids, once for each level.
 
     def __enter__(self) -> None:

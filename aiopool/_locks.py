@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 _locks: set[weakref.ref[Any]] = set()
@@ -15,6 +17,33 @@ def new() -> threading.RLock:
     lock = threading.RLock()
     _locks.add(weakref.ref(lock, _locks.discard))
     return lock
+
+
+class DeferringLock(_thread.RLock):  # type: ignore[misc]
+    """A reentrant lock. What must not happen under it, such as running users' code, is appended to ``deferred``."""
+
+    def __init__(self) -> None:
+        # Under the lock. The thread that next leaves its outermost `with` calls each function on its argument.
+        self.deferred: list[tuple[Callable[[Any], object], Any]] = []
+        _locks.add(weakref.ref(self, _locks.discard))
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if not (steps := self.deferred):
+            self.release()
+            return
+        self.deferred = []
+        self.release()
+        if self._is_owned():  # type: ignore[attr-defined]
+            self.deferred = steps
+            return
+        first = None
+        for step, argument in steps:
+            try:
+                step(argument)
+            except BaseException as problem:  # Other jobs depend on the remaining steps.
+                first = problem if first is None else first
+        if first is not None:
+            raise first
 
 
 def _held(by_this_thread: bool) -> list[Any]:

@@ -22,8 +22,21 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def _eager_loop():
+    loop = asyncio.new_event_loop()
+    loop.set_task_factory(asyncio.eager_task_factory)
+    return loop
+
+
+LOOPS = {"asyncio": asyncio.new_event_loop, "uvloop": uvloop.new_event_loop, "eager": _eager_loop}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--loops", default="asyncio,uvloop", help="asyncio, uvloop or, from Python 3.12 on, eager")
+
+
 def pytest_asyncio_loop_factories(config, item):
-    return {"asyncio": asyncio.new_event_loop, "uvloop": uvloop.new_event_loop}
+    return {name: LOOPS[name] for name in config.getoption("loops").split(",")}
 
 
 def _resources():

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import aiopool
-from aiopool._core.roster import Roster
+from aiopool._core.slots import Slots
 
 from .support import run_script, until, until_cancelled
 
@@ -22,7 +22,7 @@ def fail_by_turns(first, second):
 
 async def test_workers_that_fail_to_start_by_turns_still_fail_the_call(backend, make_gate, monkeypatch):
     first, second = make_gate(), make_gate()
-    monkeypatch.setattr("aiopool._core.roster._RETRY_AFTER", 0.05)
+    monkeypatch.setattr("aiopool._core.slots._RETRY_AFTER", 0.05)
     pool = aiopool.Pool(2, 2, backend, initializer=functools.partial(fail_by_turns, first, second))
     call = pool.submit(abs, 1)
     await first.entered()
@@ -41,7 +41,7 @@ async def test_closing_cancels_a_job_that_a_thread_is_just_taking_up(make_pool, 
     claimed, resume = threading.Event(), threading.Event()
 
     def pause_after_claim(frame, event, called):
-        if event == "c_return" and frame.f_code.co_name == "_work" and called.__name__ == "remove":
+        if event == "c_return" and frame.f_code.co_name == "claim" and called.__name__ == "remove":
             sys.setprofile(None)
             claimed.set()
             resume.wait()
@@ -73,7 +73,7 @@ async def test_a_callback_that_exits_costs_no_other_job(make_pool, backend, gate
 
 async def test_a_lock_that_ctrl_c_left_held_does_not_keep_the_pool_from_closing(make_pool, backend):
     pool = await make_pool(backend, 1)
-    pool._runtime.engine(backend).lock.__enter__()
+    pool._runtime.dispatcher(backend).lock.__enter__()
     await pool.aclose()
     with pytest.raises(aiopool.PoolClosed):
         await pool.schedule(abs, 1)
@@ -138,15 +138,15 @@ async def test_a_worker_that_is_interrupted_in_an_import_is_replaced(make_pool, 
 
 
 async def test_a_worker_that_is_just_coming_up_counts_as_free(gate, monkeypatch):
-    arrived, up, resume = Roster.arrived, threading.Event(), threading.Event()
+    arrived, up, resume = Slots.mark_up, threading.Event(), threading.Event()
 
-    def pause_once_up(roster, seat):
-        arrived(roster, seat)
+    def pause_once_up(slots, slot):
+        arrived(slots, slot)
         up.set()
         resume.wait(0.2)  # The second call waits for our lock, unless it wrongly does without.
 
     first_call_queued = threading.Event()
-    monkeypatch.setattr(Roster, "arrived", pause_once_up)
+    monkeypatch.setattr(Slots, "mark_up", pause_once_up)
     pool = aiopool.Pool(2, max_pending=0, initializer=first_call_queued.wait)
     try:
         first = pool.submit(gate.hold, 1)

@@ -8,16 +8,14 @@ import functools
 import threading
 from collections.abc import Callable
 from contextvars import copy_context
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
-from .._backends.config import Backend
-from .._core.jobs import Job, counts_as_cancelled, name_of
-from .._pickling.exceptions import Raised
+from .._core.futures import CallSpec
+from .._core.jobs import ENDED, RUNNING, Job, counts_as_cancelled, name_of
+from .._options import BackendName
 from .._worker.context import here
-from .._worker.inline import run_inline
-
-if TYPE_CHECKING:
-    from .pool import Pool
+from .._worker.nested import run_inline
+from .lifecycle import Lifecycle
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -39,7 +37,9 @@ class _Condition(_thread.RLock):  # type: ignore[misc]
 
 
 class _FutureJob(concurrent.futures.Future[Any], Job):
-    """It stays pending until it ends. Whether it can still be cancelled is for the engine to say."""
+    """It stays pending until it ends. Whether it can still be cancelled is for the dispatcher to say."""
+
+    spec: CallSpec
 
     def __init__(self, executor: PoolExecutor) -> None:
         # The base class's fields, which `wait` and `as_completed` read too.
@@ -51,10 +51,10 @@ class _FutureJob(concurrent.futures.Future[Any], Job):
         self.executor = executor
 
     def running(self) -> bool:
-        return not self.done() and self.seat is not None and self not in self.spec.waiting
+        return not self.done() and self.state in (RUNNING, ENDED)
 
     def cancel(self) -> bool:
-        if not self.done() and self.spec.engine.withdraw(self):
+        if not self.done() and self.spec.dispatcher.withdraw(self):
             self._end_cancelled()
             self.executor._forget(self)
         return self.cancelled()
@@ -84,11 +84,11 @@ class _FutureJob(concurrent.futures.Future[Any], Job):
             self.executor._forget(self)
 
     def settle(self) -> None:
-        failure = self.error if self.stop is None else self.stop
+        failure = self.failure
         try:
             if failure is None:
                 self.set_result(self.value)
-            elif self.seat is None and counts_as_cancelled(failure):
+            elif self.worker is None and counts_as_cancelled(failure):
                 self._end_cancelled()
             else:
                 self.set_exception(failure)
@@ -101,19 +101,20 @@ class _FutureJob(concurrent.futures.Future[Any], Job):
 class PoolExecutor(concurrent.futures.Executor):
     """Shutting it down concerns its own futures alone, and leaves the pool open."""
 
-    def __init__(self, pool: Pool, backend: Backend | None) -> None:
+    def __init__(self, pool: Lifecycle, backend: BackendName | None) -> None:
         self._pool, self._options = pool, {"backend": backend}
-        self._spec = pool._runtime.spec(self._options)
-        self._max_workers = self._spec.engine.size  # Where libraries look for an executor's size.
+        self._route = pool._runtime, pool._runtime.spec(self._options)
+        self._max_workers = self._route[1].dispatcher.size  # Where libraries look for an executor's size.
         self._unfinished: set[_FutureJob] = set()  # `submit` adds; whoever has run a job's callbacks removes.
         self._open = True
         self._drained = threading.Event()  # Set once it is shut down and has nothing unfinished.
 
     def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[R]:
-        spec, runtime = self._spec, self._pool._current or self._pool._runtime
-        if spec.engine.host is not runtime:  # The pool has been reopened, or this process forked.
-            spec = self._spec = runtime.spec(self._options)
-        engine = spec.engine
+        runtime, spec = self._route
+        if runtime is not self._pool._current:  # The pool has been reopened, or this process forked.
+            runtime = self._pool._runtime
+            self._route = runtime, (spec := runtime.spec(self._options))
+        dispatcher = spec.dispatcher
         job = _FutureJob(self)
         job.prepare(functools.partial(fn, **kwargs) if kwargs else fn, args, spec, copy_context())
         # Add before looking. Otherwise: 1. we see it open; 2. `shutdown` finds nothing to wait for; 3. we queue a job.
@@ -122,21 +123,21 @@ class PoolExecutor(concurrent.futures.Executor):
             if not self._open:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             nested = here.worker is not None and runtime.nested()
-            if not nested and (len(engine.waiting) >= engine.room or runtime.supervisor.thread is None):
-                runtime.admit(engine, name_of(fn))
+            if not nested and (len(dispatcher.waiting) >= runtime.room):
+                runtime.admit(dispatcher, name_of(fn))
         except BaseException:
             self._forget(job)
             raise
         if nested:
             self._run_here(job)
         else:
-            engine.enqueue(job, engine.port(None))
+            dispatcher.enqueue(job, dispatcher.mailboxes[None])
         return job
 
     def _run_here(self, job: _FutureJob) -> None:
         self._forget(job)
-        job.value = run_inline(job.fn, job.args)
-        job.error = job.value.error if type(job.value) is Raised else None
+        job.start(0)
+        job.finish(*run_inline(job.fn, job.args))
         job.settle()
 
     def _forget(self, job: _FutureJob) -> None:
@@ -151,7 +152,7 @@ class PoolExecutor(concurrent.futures.Executor):
             RuntimeError: a job or a callback asked to wait, and so might wait for itself.
         """
         self._open = False
-        self._unfinished.difference_update([job for job in self._unfinished.copy() if job.spec.engine.inherited()])
+        self._unfinished.difference_update([job for job in self._unfinished.copy() if job.spec.dispatcher.inherited()])
         if cancel_futures:
             for job in self._unfinished.copy():
                 job.cancel()
@@ -161,6 +162,6 @@ class PoolExecutor(concurrent.futures.Executor):
             self._drained.wait()
 
     def _on_pool_thread(self) -> bool:
-        engine = self._spec.engine
-        threads = [engine.supervisor.thread, *(getattr(seat, "thread", None) for seat in engine.seats)]
-        return threading.current_thread() in threads
+        dispatcher = self._route[1].dispatcher
+        threads = [worker.thread for worker in getattr(dispatcher.backend, "workers", ())]
+        return threading.current_thread() in (dispatcher.supervisor.thread, *threads)

@@ -7,26 +7,25 @@ import concurrent.futures
 import copy
 import gc
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
 
-from .. import _checks
-from .._core.engine import Engine
-from .._core.jobs import CachedCallable, Spec
-from .._core.waiting import off_loop, see_out
+from .. import _checks, _locks
+from .._backends.cached import CachedCallable
+from .._core.dispatcher import Dispatcher
+from .._core.futures import end_cancelled, off_loop
 from .._errors import PoolError
 from .._imports import late
+from .._options import CallOptions
 from .._parallel.group import Call, CallGroup
 from .._pickling.pack_state import Mode
 from .._worker.bodies import Bound
-from .options import CallOptions
+from .lifecycle import Lifecycle
 from .reservations import Reservation
 
 if TYPE_CHECKING:
     from .arrayspec import Declared
-    from .pool import Pool
 
 R = TypeVar("R")
 _URGENT = 1 << 62  # A priority above any user's: loading must not wait out a backlog.
@@ -35,9 +34,9 @@ _URGENT = 1 << 62  # A priority above any user's: loading must not wait out a ba
 class _Footprint:
     """What a registration takes up in the workers and the heap. A finalizer holds it, so it refers to no handle."""
 
-    def __init__(self, token: int, engine: Engine) -> None:
+    def __init__(self, token: int, dispatcher: Dispatcher) -> None:
         self.token = token
-        self.engine: Engine | None = engine  # None once erased.
+        self.dispatcher: Dispatcher | None = dispatcher  # None once erased.
         self.reservation = Reservation()
         self.local: weakref.ref[Bound] | None = None  # Set if `setup` has run in this process.
 
@@ -47,12 +46,12 @@ class _Footprint:
         local, self.local = self.local, None
         if local is not None:
             _drop_state(local())
-        engine, self.engine = self.engine, None
-        return [] if engine is None or engine.inherited() else engine.forget(self.token, True)
+        dispatcher, self.dispatcher = self.dispatcher, None
+        return [] if dispatcher is None or dispatcher.inherited() else dispatcher.backend.forget(self.token, True)
 
     def erase_later(self) -> None:
-        if self.engine is not None:
-            self.engine.supervisor.defer(self.erase)
+        if self.dispatcher is not None:
+            self.dispatcher.supervisor.defer(self.erase)
 
 
 def _drop_state(bound: Bound | None) -> None:
@@ -66,14 +65,15 @@ def _drop_state(bound: Bound | None) -> None:
 class _Registration:
     """What a handle shares with those made by its `options`."""
 
-    def __init__(self, pool: Pool, call: Call, cached: CachedCallable, inputs: Any, outputs: Any) -> None:
+    def __init__(self, pool: Lifecycle, call: Call, cached: CachedCallable, inputs: Any, outputs: Any) -> None:
         self.pool, self.name = pool, call.name
         self.inputs, self.outputs = _declare("inputs", inputs, call.name), _declare("outputs", outputs, call.name)
-        self.lock = threading.Lock()
+        self.lacking = cached.lacking
+        self.lock = _locks.new()
         self.cached: CachedCallable | None = cached  # Under self.lock. None once released.
         self.has_setup = False
         self.calls = 0  # Under self.lock. Those in flight.
-        self.footprint = _Footprint(cached.token, call.engine)
+        self.footprint = _Footprint(cached.token, call.dispatcher)
         weakref.finalize(self, self.footprint.erase_later).atexit = False
 
 
@@ -91,12 +91,15 @@ class Handle(Generic[R]):
 
     def __init__(self, registration: _Registration, options: CallOptions) -> None:
         self._registration, self._options = registration, options
-        self._spec = self._make_spec()
+        self._make_spec()
 
-    def _make_spec(self) -> Spec:
-        spec = copy.copy(self._registration.pool._runtime.spec(self._options))
-        spec.finishes_if_cancelled = self._registration.has_setup and self._options.get("kill_grace") is None
-        return spec
+    def _make_spec(self) -> None:
+        registration = self._registration
+        runtime = registration.pool._runtime
+        spec = copy.copy(runtime.spec(self._options))
+        spec.finishes_if_cancelled = registration.has_setup and self._options.get("kill_grace") is None
+        spec.excluded = registration.lacking
+        self._route = runtime, spec  # One field, as other threads may be calling.
 
     def __repr__(self) -> str:
         released = " released" if self._registration.cached is None else ""
@@ -110,7 +113,7 @@ class Handle(Generic[R]):
             TypeError: the number or the dtypes of the arrays do not match ``inputs`` or ``outputs``.
             ValueError: their shapes do not.
         """
-        registration, spec = self._registration, self._spec
+        registration = self._registration
         if registration.inputs is not None:
             registration.inputs.check((*args, *kwargs.values()))
         with registration.lock:
@@ -119,13 +122,14 @@ class Handle(Generic[R]):
             registration.calls += 1
         job = None
         try:
-            if spec.engine.host is not registration.pool._current:
-                spec = self._follow_pool(cached)
-            job = spec.engine.launch(cached, (args, kwargs) if kwargs else (args,), spec)
+            if self._route[0] is not registration.pool._current:
+                self._follow_pool(cached)
+            runtime, spec = self._route
+            job = runtime.submit(cached, (args, kwargs) if kwargs else (args,), self._options, spec)
             result: R = await job
         except asyncio.CancelledError as cancellation:
             assert job is not None
-            await see_out(job, cancellation)
+            await end_cancelled(job, cancellation)
         finally:
             del job, cached  # An exception's traceback holds this frame, which must not keep the state alive.
             with registration.lock:
@@ -137,12 +141,11 @@ class Handle(Generic[R]):
             registration.outputs.check(result)
         return result
 
-    def _follow_pool(self, cached: CachedCallable) -> Spec:
+    def _follow_pool(self, cached: CachedCallable) -> None:
         """Move to the workers that the pool has since it was reopened, or since this process was forked."""
-        spec = self._spec = self._make_spec()
-        self._registration.footprint.engine = spec.engine
-        spec.engine.remember(cached)
-        return spec
+        self._make_spec()
+        dispatcher = self._registration.footprint.dispatcher = self._route[1].dispatcher
+        dispatcher.backend.remember(cached)
 
     def options(self, **options: Unpack[CallOptions]) -> Handle[R]:
         """Return a handle to the same loaded function, whose calls have these options too."""
@@ -151,7 +154,7 @@ class Handle(Generic[R]):
             raise ValueError(f"This handle is loaded on backend={backend!r}. Register the function again to move it.")
         handle: Handle[R] = Handle(self._registration, {**self._options, **options, "backend": backend})
         # It has to notice a reopened pool, even if it is the only handle that is ever called there.
-        if (cached := self._registration.cached) is not None and handle._spec.engine is not self._spec.engine:
+        if (cached := self._registration.cached) is not None and handle._route[0] is not self._route[0]:
             self._follow_pool(cached)
         return handle
 
@@ -172,7 +175,7 @@ class Handle(Generic[R]):
 
 
 async def register(
-    pool: Pool,
+    pool: Lifecycle,
     fn: Callable[..., Any],
     args: tuple[Any, ...],
     setup: Any,
@@ -181,10 +184,10 @@ async def register(
     options: CallOptions,
 ) -> Handle[Any]:
     runtime = pool._runtime
-    options = {**options, "backend": runtime.spec(options).engine.kind}
+    options = {**options, "backend": runtime.spec(options).options["backend"] or runtime.config["backend"]}
     if setup is not None:
         _checks.function("setup", setup)
-    call = Call(runtime, fn, {"backend": options["backend"], "priority": _URGENT})
+    call = runtime.call(fn, {"backend": options["backend"], "priority": _URGENT})
     bound = Bound(fn, args, setup)
     cached = CachedCallable(bound, call.name, Mode.COPIED, registered=True)
     registration = _Registration(pool, call, cached, inputs, outputs)
@@ -196,8 +199,8 @@ async def register(
         cached.result_sizes = registration.outputs.slot_sizes
     try:
         await _load(call, cached)
-        if sizes and call.copies and call.engine.kind == "process":
-            await off_loop(registration.footprint.reservation.make, runtime, sizes, call.engine.size)
+        if sizes and call.copies and call.backend.kind == "process":
+            await off_loop(registration.footprint.reservation.make, runtime, sizes, call.dispatcher.size)
     except BaseException:
         registration.cached = None
         registration.footprint.erase()
@@ -207,9 +210,9 @@ async def register(
 
 async def _load(call: Call, cached: CachedCallable) -> None:
     """Load on one worker at a time, so that the others keep serving."""
-    apart = call.copies and call.engine.kind != "thread"  # Threads share one copy.
+    apart = call.copies and call.backend.kind != "thread"  # Threads share one copy.
     async with CallGroup(call, counted=False) as group:
-        for worker in range(call.engine.size) if apart else [None]:
+        for worker in range(call.dispatcher.size) if apart else [None]:
             if worker is not None:
                 group.spec.hint, group.spec.pinned = 1 << worker, True
             loading = group.add(cached, (None,), lambda part: group.wake())
@@ -217,4 +220,4 @@ async def _load(call: Call, cached: CachedCallable) -> None:
             if loading.failure is not None:
                 raise loading.failure
             # From the first success on, so that a worker which is replaced while the others load has it too.
-            call.engine.remember(cached)
+            call.backend.remember(cached)

@@ -5,21 +5,21 @@ from __future__ import annotations
 import asyncio
 import functools
 import os
-import threading
 import weakref
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Self, Unpack
 
-from .. import _checks, _platform
-from .._backends.config import Backend
+from .. import _checks, _locks, _platform
+from .._backends.originals import Originals
 from .._imports import late
-from .config import PoolOptions, local_sizes, make_config
+from .._options import BackendName, PoolOptions, check_pool
 from .runtime import Runtime
+from .sizes import local_sizes
 from .stats import Stats, snapshot
 
-_lock = threading.RLock()  # For the tables below, and for each pool's runtime and count of users.
-_pools: weakref.WeakValueDictionary[bytes, Lifecycle] = weakref.WeakValueDictionary()  # By identity.
+_lock = _locks.new()  # For the tables below, and for each pool's runtime and count of users.
+pools: weakref.WeakValueDictionary[bytes, Lifecycle] = weakref.WeakValueDictionary()  # By identity.
 _shared: dict[tuple[str, str], Any] = {}
 
 
@@ -30,7 +30,7 @@ class Lifecycle:
         self,
         threads: int | None = None,
         processes: int | None = None,
-        backend: Backend = "thread",
+        backend: BackendName = "thread",
         name: str = "aiopool",
         **options: Unpack[PoolOptions],
     ) -> None:
@@ -44,13 +44,16 @@ class Lifecycle:
             name: Shown in the names of threads and processes, in logs and in metrics.
             **options: See `PoolOptions`.
         """
-        self._config = make_config(threads, processes, backend, name, options)
+        self._config = check_pool(
+            {"threads": threads, "processes": processes, "backend": backend, "name": name, **options}
+        )
+        self._originals = Originals()  # It outlasts a reopening.
         self._current: Runtime | None = None  # Set under _lock.
         self._users = 0  # Under _lock. Open `async with` blocks.
-        self._partitions: dict[Backend, list[tuple[int, int]]] = {}  # Kept for the next runtime.
+        self._partitions: dict[BackendName, list[tuple[int, int]]] = {}  # Kept for the next runtime.
         self._shared_as: tuple[str, str] | None = None
         self._identity = os.urandom(12)
-        _pools[self._identity] = self
+        pools[self._identity] = self
         self._fix_sizes()
 
     def _fix_sizes(self) -> None:
@@ -58,13 +61,13 @@ class Lifecycle:
         self._sizes  # noqa: B018
 
     @functools.cached_property
-    def _sizes(self) -> dict[Backend, tuple[int, str]]:
+    def _sizes(self) -> dict[BackendName, tuple[int, str]]:
         return local_sizes(self._config)
 
     @property
     def name(self) -> str:
         """The name that the pool was given."""
-        return self._config.name
+        return self._config["name"]
 
     @property
     def _runtime(self) -> Runtime:
@@ -73,9 +76,9 @@ class Lifecycle:
     def _make_runtime(self) -> Runtime:
         with _lock:
             if self._current is None:
-                runtime = Runtime(self._config, self._sizes)
+                runtime = Runtime(self._config, self._sizes, self._originals)
                 for backend, pairs in self._partitions.items():
-                    runtime.engine(backend).scheduler.set_partitions(pairs)
+                    runtime.dispatcher(backend).scheduler.set_partitions(pairs)
                 self._closer = weakref.finalize(self, runtime.close_later)
                 self._closer.atexit = False
                 self._current = runtime
@@ -86,13 +89,9 @@ class Lifecycle:
             self._current = None
             self._closer.detach()
 
-    def __reduce__(self) -> Any:
-        sizes = self._sizes["thread"][0], self._sizes["process"][0]
-        return _stand_in, (self._identity, *sizes, self._config.backend, self.name)
-
     def __repr__(self) -> str:
         sizes = f"threads={self._sizes['thread'][0]} processes={self._sizes['process'][0]}"
-        return f"<aiopool.Pool {self.name!r} {sizes} backend={self._config.backend!r}>"
+        return f"<aiopool.Pool {self.name!r} {sizes} backend={self._config['backend']!r}>"
 
     # Opening and closing
 
@@ -116,13 +115,13 @@ class Lifecycle:
                     self._runtime.timelines = runtime.timelines
             runtime = self._runtime
         config = self._config
-        if config.backend == "executor":
+        if config["backend"] == "executor":
             await asyncio.to_thread(runtime.size, "executor")  # It may have to reach a cluster.
-        wanted: dict[Backend, object] = {"process": config.processes, "thread": config.threads}
-        wanted[config.backend] = runtime.size(config.backend)
-        engines = [runtime.engine(backend) for backend, size in wanted.items() if size]
+        wanted: dict[BackendName, object] = {"process": config["processes"], "thread": config["threads"]}
+        wanted[config["backend"]] = runtime.size(config["backend"])
+        dispatchers = [runtime.dispatcher(backend) for backend, size in wanted.items() if size]
         runtime.open()
-        for started in [engine.start() for engine in engines]:
+        for started in [dispatcher.start() for dispatcher in dispatchers]:
             await asyncio.wrap_future(started)
 
     async def aclose(self, timeout: float | None = None, *, cancel: bool = False) -> None:
@@ -133,6 +132,7 @@ class Lifecycle:
         always waited for.
         """
         timeout = _checks.optional_amount("timeout", timeout)
+        _locks.release_abandoned()
         runtime = self._runtime
         if runtime.nested() and runtime.supervisor.thread is not None:
             raise RuntimeError("A job cannot close its own pool: it would wait for itself.")
@@ -159,6 +159,7 @@ class Lifecycle:
         await self._leave(cancel=error is not None and not isinstance(error, Exception))
 
     async def _leave(self, cancel: bool) -> None:
+        _locks.release_abandoned()
         with _lock:
             self._users -= 1
             if self._users or self._runtime.nested():
@@ -191,8 +192,7 @@ class Lifecycle:
 
     def _refuse_conflicts(self, options: dict[str, Any]) -> None:
         """Compare options by what they come to, so that ``cpus=[0]`` agrees with ``cpus=range(1)``."""
-        unchanged = self._config._asdict()
-        del unchanged["originals"]
+        unchanged: dict[str, Any] = {**self._config, "numa_node": None}
         if "numa_node" in options:
             del unchanged["cpus"]
         asked = Lifecycle(**unchanged | options)
@@ -206,15 +206,15 @@ class Lifecycle:
 
     def _setting(self, keyword: str) -> object:
         sizes = {"threads": self._sizes["thread"][0], "processes": self._sizes["process"][0]}
-        return sizes[keyword] if keyword in sizes else getattr(self._config, keyword)
+        return sizes[keyword] if keyword in sizes else self._config.get(keyword)
 
     # Workers
 
-    def num_workers(self, backend: Backend | None = None) -> int:
+    def num_workers(self, backend: BackendName | None = None) -> int:
         """Return the size of a backend; by default, the pool's own."""
         return self._runtime.size(backend)
 
-    def set_steal_partitions(self, pairs: Iterable[tuple[int, int]], backend: Backend | None = None) -> None:
+    def set_steal_partitions(self, pairs: Iterable[tuple[int, int]], backend: BackendName | None = None) -> None:
         """Give each worker the ``(start, limit)`` range of workers from which it steals first.
 
         A partition is no wall. They stay as loops come and go, and when the pool is reopened.
@@ -222,16 +222,20 @@ class Lifecycle:
         Raises:
             ValueError: a range is empty or outside the pool, or there is not one for each worker. Nothing changes.
         """
-        engine = self._runtime.engine(backend)
+        dispatcher = self._runtime.dispatcher(backend)
         if not isinstance(pairs, Iterable):
             raise TypeError(f"pairs must be a list of (start, limit) partitions, not {pairs!r}")
-        checked = [_checks.worker_range(f"partition pairs[{at}]", pair, engine.size) for at, pair in enumerate(pairs)]
-        if len(checked) != engine.size:
-            raise ValueError(f"pairs must have one partition for each of the {engine.size} workers, not {len(checked)}")
-        self._partitions[backend or self._config.backend] = checked
-        engine.rearrange(lambda scheduler: scheduler.set_partitions(checked))
+        checked = [
+            _checks.worker_range(f"partition pairs[{at}]", pair, dispatcher.size) for at, pair in enumerate(pairs)
+        ]
+        if len(checked) != dispatcher.size:
+            raise ValueError(
+                f"pairs must have one partition for each of the {dispatcher.size} workers, not {len(checked)}"
+            )
+        self._partitions[backend or self._config["backend"]] = checked
+        dispatcher.rearrange(lambda scheduler: scheduler.set_partitions(checked))
 
-    def bind_loop(self, start: int, limit: int, strict: bool = False, backend: Backend | None = None) -> None:
+    def bind_loop(self, start: int, limit: int, strict: bool = False, backend: BackendName | None = None) -> None:
         """Make workers ``start`` to ``limit - 1`` the running loop's home. With ``strict``, its work stays there.
 
         It lasts until the loop is bound again, or until the loop or the pool closes.
@@ -241,14 +245,14 @@ class Lifecycle:
             RuntimeError: no loop is running.
         """
         runtime = self._runtime
-        engine = runtime.engine(backend)
-        start, limit = _checks.worker_range("bind_loop's range", (start, limit), engine.size)
+        dispatcher = runtime.dispatcher(backend)
+        start, limit = _checks.worker_range("bind_loop's range", (start, limit), dispatcher.size)
         if (loop := asyncio._get_running_loop()) is None:
             raise RuntimeError("bind_loop needs a running event loop. Call it from a coroutine on the loop to bind.")
         if not runtime.nested():
             runtime.open()
-            port = engine.port(loop)
-            engine.rearrange(lambda scheduler: scheduler.bind(port, start, limit, bool(strict)))
+            mailbox = dispatcher.mailbox(loop)
+            dispatcher.rearrange(lambda scheduler: scheduler.bind(mailbox, start, limit, bool(strict)))
 
     # Observing
 
@@ -277,17 +281,8 @@ async def _see_closed(runtime: Runtime, timeout: float | None, cancel: bool) -> 
     runtime.join()
 
 
-def _stand_in(identity: bytes, threads: int, processes: int, backend: Backend, name: str) -> Lifecycle:
-    """Return a pool that a job refers to. In another process its calls run inline, so only its sizes matter."""
-    from .pool import Pool
-
-    return _pools.get(identity) or Pool(threads, processes, "thread" if backend == "executor" else backend, name)
-
-
 def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
-    for pool in list(_pools.values()):
+    for pool in list(pools.values()):
         pool._users = 0
         pool._start_afresh()
 

@@ -21,17 +21,15 @@ from typing import (
 )
 
 from .. import _checks
-from .._backends.config import Backend
-from .._core.waiting import see_out
+from .._core.futures import end_cancelled
 from .._imports import late
+from .._options import BackendName, CallOptions, ManyOptions, check_call
 from .._parallel import ranges
-from .._parallel.group import Call
 from .._parallel.mapping import Map
-from . import handles, options
+from . import handles
 from .executor import PoolExecutor
 from .handles import Handle
-from .lifecycle import Lifecycle
-from .options import CallOptions, ManyOptions
+from .lifecycle import Lifecycle, pools
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -77,15 +75,11 @@ class Pool(Lifecycle):
             SerializationError: the call or its result could not be pickled or unpickled.
             PoolClosed: the pool is closed, or cancelled this call when it closed.
         """
-        if not callable(fn):
-            _checks.function("fn", fn)
-        runtime = self._current or self._runtime
-        spec = runtime.spec(options) if options else runtime.usual or runtime.spec(options)
-        job = spec.engine.launch(fn, args, spec)
+        job = (self._current or self._runtime).submit(fn, args, options)
         try:
             return await job
         except asyncio.CancelledError as cancellation:
-            await see_out(job, cancellation)
+            await end_cancelled(job, cancellation)
         finally:
             del job  # Its exception's traceback holds this frame, and that cycle would keep the arguments alive.
 
@@ -100,11 +94,7 @@ class Pool(Lifecycle):
 
         The job runs even if nobody keeps the future, and an error that nobody reads is logged.
         """
-        if not callable(fn):
-            _checks.function("fn", fn)
-        runtime = self._current or self._runtime
-        spec = runtime.spec(options) if options else runtime.usual or runtime.spec(options)
-        return spec.engine.launch(fn, args, spec)
+        return (self._current or self._runtime).submit(fn, args, options)
 
     async def parallel_for(
         self,
@@ -129,7 +119,7 @@ class Pool(Lifecycle):
             block_size: Makes block *i* exactly ``[i * block_size, min((i + 1) * block_size, total))``. 0 is one block.
             **options: See `ManyOptions`.
         """
-        call = Call(self._runtime, fn, options)
+        call = self._runtime.call(fn, options)
         await ranges.parallel_for(call, total, fn, args, cost_per_unit, block_size, with_id=False)
 
     async def parallel_for_with_worker_id(
@@ -146,7 +136,7 @@ class Pool(Lifecycle):
 
         ``0 <= worker_id < num_workers()``, and two blocks never run at once under one id.
         """
-        call = Call(self._runtime, fn, options)
+        call = self._runtime.call(fn, options)
         await ranges.parallel_for(call, total, fn, args, cost_per_unit, block_size, with_id=True)
 
     def num_shards(self, total: SupportsIndex, block_size: SupportsIndex) -> int:
@@ -173,7 +163,7 @@ class Pool(Lifecycle):
         Raises:
             ValueError: the range is empty and there is no ``initial``.
         """
-        call = Call(self._runtime, fn, options)
+        call = self._runtime.call(fn, options)
         result: R = await ranges.parallel_reduce(call, total, fn, combine, args, initial, block_size)
         return result
 
@@ -213,7 +203,7 @@ class Pool(Lifecycle):
         with late:
             from .._parallel.blocks import map_blocks
 
-        return await map_blocks(Call(self._runtime, fn, options), fn, arrays, out, axis, halo, block_size)
+        return await map_blocks(self._runtime.call(fn, options), fn, arrays, out, axis, halo, block_size)
 
     @overload
     def map(
@@ -276,7 +266,7 @@ class Pool(Lifecycle):
             with_index: Give ``(index, result)`` pairs.
             **options: See `ManyOptions`. Here ``timeout`` is for each item.
         """
-        call = Call(self._runtime, fn, options)
+        call = self._runtime.call(fn, options)
         return Map(self, call, fn, iterables, ordered, prefetch, return_exceptions, with_index)
 
     async def register(
@@ -312,13 +302,22 @@ class Pool(Lifecycle):
         """Decorate a ``def`` so that it becomes an ``async def`` with the same signature, run by `schedule`."""
         return _offload(self, options) if fn is None else _offload(self, options)(fn)
 
-    def as_executor(self, backend: Backend | None = None) -> concurrent.futures.Executor:
+    def as_executor(self, backend: BackendName | None = None) -> concurrent.futures.Executor:
         """Return an executor on the same workers. It needs no loop, and shutting it down leaves the pool open."""
         return PoolExecutor(self, backend)
 
+    def __reduce__(self) -> Any:
+        sizes = self._sizes["thread"][0], self._sizes["process"][0]
+        return _stand_in, (self._identity, *sizes, self._config["backend"], self.name)
+
+
+def _stand_in(identity: bytes, threads: int, processes: int, backend: BackendName, name: str) -> Lifecycle:
+    """Return a pool that a job refers to. In another process its calls run inline, so only its sizes matter."""
+    return pools.get(identity) or Pool(threads, processes, "thread" if backend == "executor" else backend, name)
+
 
 def _offload(pool: Pool, given: dict[str, Any]) -> Callable[[Any], Any]:
-    options.check(given)
+    check_call(given)
 
     def decorate(fn: Any) -> Any:
         _checks.function("the target of offload", fn)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from typing import Any
 
-from .._core.engine import Engine
+from .._core.counters import StatsByName
+from .._core.dispatcher import Dispatcher
 from .._core.jobs import Group, Job, name_of
-from .._core.slots import StatsByName
 from .._shm import heap
 from .runtime import Runtime
 
-_TALLIED = ("completed", "failed", "cancelled", "rejected", "wait_time", "run_time")
+_COUNTERS = ("completed", "failed", "cancelled", "rejected", "wait_time", "run_time")
 
 
 class Counts(dict[str, Any]):
@@ -71,34 +71,34 @@ def snapshot(runtime: Runtime) -> Stats:
     stats = Stats()
     stats.update(shared_bytes=heap.local.bytes_in_use(), by_backend={}, by_worker={})
     functions: defaultdict[str, Counts] = defaultdict(Counts)
-    for backend, engine in runtime.engines.items():
+    for backend, dispatcher in runtime.dispatchers.items():
         stats.by_backend[backend] = Counts()
-        _add_engine(engine, stats, stats.by_backend[backend], functions)
+        _add_dispatcher(dispatcher, stats, stats.by_backend[backend], functions)
     stats["by_function"] = dict(functions)
     return stats
 
 
-def _add_engine(engine: Engine, stats: Stats, backend: Counts, functions: defaultdict[str, Counts]) -> None:
+def _add_dispatcher(dispatcher: Dispatcher, stats: Stats, backend: Counts, functions: defaultdict[str, Counts]) -> None:
     def add(field: str, amount: float, *parts: Counts) -> None:
         for counts in (stats, backend, *parts):
             counts[field] += amount
 
-    def add_tallies(tallies: StatsByName, *parts: Counts) -> None:
-        for name, tally in tallies.copy().items():
-            for field in _TALLIED:
-                if amount := getattr(tally, field):  # The pool's own errands have a tally, which stays empty.
+    def add_table(table: StatsByName, *parts: Counts) -> None:
+        for name, counted in table.copy().items():
+            for field in _COUNTERS:
+                if amount := getattr(counted, field):
                     add(field, amount, functions[name], *parts)
 
-    with engine.lock:
-        waiting = engine.waiting.copy()
-        running = [_name(seat.job) for seat in engine.seats]
-    add_tallies(engine.tallies)
-    for seat, name in zip(engine.seats, running, strict=True):
-        worker = stats.by_worker[seat.name] = Counts()
-        add_tallies(seat.tallies, worker)
-        add_tallies(seat.calls, worker)
-        add("steals", seat.steals, worker)
-        add("restarts", seat.restarts, worker)
+    with dispatcher.lock:
+        waiting = dispatcher.waiting.copy()
+        running = [_name(slot.job) for slot in dispatcher.slots]
+    add_table(dispatcher.unstarted)
+    for slot, name in zip(dispatcher.slots, running, strict=True):
+        worker = stats.by_worker[slot.name] = Counts()
+        add_table(slot.stats.functions, worker)
+        add_table(slot.stats.groups, worker)
+        add("steals", slot.stats.steals, worker)
+        add("restarts", slot.stats.restarts, worker)
         if name is not None:
             add("running", 1, functions[name], worker)
     for name, count in Counter(map(_name, waiting)).items():
@@ -107,7 +107,7 @@ def _add_engine(engine: Engine, stats: Stats, backend: Counts, functions: defaul
 
 
 def _name(call: Job | Group | None) -> str | None:
-    """Return the name that a call is counted under. The pool's own errands have none, nor has a job that just ended."""
+    """Return the name that a call is counted under. The pool's own jobs have none, nor has a job that just ended."""
     if call is None:
         return None
     if (group := call if isinstance(call, Group) else call.spec.group) is not None:

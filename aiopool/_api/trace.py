@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
-from .._core.slots import Span
+from .._core.counters import Span
 from .runtime import Runtime
 
 
@@ -28,16 +28,16 @@ def trace(runtime: Callable[[], Runtime], path: str | os.PathLike[str]) -> Itera
 
 def _events(runtime: Runtime, timeline: list[Span], began: float) -> Iterator[dict[str, Any]]:
     pid = os.getpid()
-    yield {"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": runtime.config.name}}
+    yield {"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": runtime.config["name"]}}
     spans = timeline.copy()
-    seats = [seat for engine in runtime.engines.values() for seat in engine.seats]
+    workers = [slot.name for dispatcher in runtime.dispatchers.values() for slot in dispatcher.slots]
     rows: dict[str, dict[str, int]] = {}
-    for worker in dict.fromkeys(seat.name for seat in (*seats, *(span.seat for span in spans))):
+    for worker in dict.fromkeys([*workers, *(span.worker for span in spans)]):
         rows[worker] = {"pid": pid, "tid": len(rows) + 1}
         yield {"ph": "M", "name": "thread_name", **rows[worker], "args": {"name": worker}}
-    for seat, name, start, end, stolen in spans:
+    for worker, name, start, end, stolen in spans:
         start = max(start, began)
-        at = {**rows[seat.name], "ts": (start - began) * 1e6}
+        at = {**rows[worker], "ts": (start - began) * 1e6}
         if name:  # A range that is stolen inside a job has none.
             length = max(end - start, 0) * 1e6
             yield {"ph": "X", "name": name, "cat": "job", **at, "dur": length, "args": {"stolen": stolen}}

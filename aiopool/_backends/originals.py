@@ -8,11 +8,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import threading
 from collections.abc import Iterator, Mapping
 from types import FunctionType
 from typing import Any
 
+from .. import _locks
 from .._pickling import functions, modules
 from .._pickling.pack_state import Owner
 
@@ -21,7 +21,7 @@ _UNSET = object()
 
 class Originals:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = _locks.new()
         self._changed: dict[Owner, dict[str, Any]] = {}  # Under the lock. The first value of each, or `_UNSET`.
         self._running = 0  # Under the lock. Threads that are in the initializer.
         self._watched: dict[Owner, tuple[Mapping[str, Any], dict[str, Any]]] = {}  # Meanwhile: live, and before.

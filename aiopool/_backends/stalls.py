@@ -7,15 +7,12 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 from .. import _platform
 from .._core.jobs import Job, label
-from .._core.mailbox import port_of
+from .._core.mailbox import mailbox_of
 from .._core.supervisor import TICK
-
-if TYPE_CHECKING:
-    from .threads import ThreadSeat
+from .worker_thread import WorkerThread
 
 LONG_JOB = 0.005  # Seconds. A shorter job can hold the GIL no longer than CPython lets any thread.
 _ENOUGH = 0.1  # Seconds that a function must have kept others waiting for the GIL before it is reported.
@@ -42,28 +39,32 @@ class StallWatch:
         self._looked_at = perf_counter()
         self._workers: dict[int, float] = {}  # Readings of CPU clocks. An idle worker's stays true.
         self._loops: dict[int, float] = {}  # The same, as of `_looked_at`.
-        self._ended: dict[ThreadSeat, _Suspect] = {}  # Workers add; the supervisor removes.
+        self._ended: dict[WorkerThread, _Suspect] = {}  # Workers add; the supervisor removes.
         self._blame: dict[str, float] = {}
         self._reported: set[str] = set()
 
     def wake(self, job: Job) -> None:
         """Start the clocks, since the job may take the GIL before the supervisor has had a first look."""
         self.resting = False
-        self._looked_at, self._loops = perf_counter(), _read([port_of(job).cpu_clock])
+        self._looked_at, self._loops = perf_counter(), _read([mailbox_of(job).cpu_clock])
 
-    def ended_long(self, seat: ThreadSeat, job: Job) -> None:
+    def ended_long(self, thread: WorkerThread, job: Job) -> None:
         """Keep a job for the next look, since one that never let go of the GIL is over by then."""
-        self._ended[seat] = _suspect(job)
+        self._ended[thread] = _suspect(job)
 
-    def look(self, seats: Sequence[ThreadSeat], busy: bool) -> None:
+    def look(self, threads: Sequence[WorkerThread], busy: bool) -> None:
         """Call on each tick. ``busy`` says that another will follow."""
         if not self._has_gil():
             return
         now, since, loops, workers = perf_counter(), self._looked_at, self._loops, self._workers
-        active = [seat for seat in seats if seat.job is not None or seat.started >= since or seat in self._ended]
-        running = {seat: _suspect(job) for seat in active if (job := seat.job) is not None}
-        suspects = running | {seat: self._ended.pop(seat) for seat in active if seat in self._ended}
-        self._workers = workers | _read(seat.cpu_clock for seat in active)
+        active = [
+            thread
+            for thread in threads
+            if thread.slot.job is not None or thread.started >= since or thread in self._ended
+        ]
+        running = {thread: _suspect(job) for thread in active if (job := thread.slot.job) is not None}
+        suspects = running | {thread: self._ended.pop(thread) for thread in active if thread in self._ended}
+        self._workers = workers | _read(thread.cpu_clock for thread in active)
         self._loops = readings = _read(clock for _, clock in (*running.values(), *suspects.values()))
         self._looked_at, self.resting = now, not (busy and running)
 
@@ -73,12 +74,12 @@ class StallWatch:
             self._blame = {name: max(blame - _FORGIVEN, min(blame, 0)) for name, blame in blames if blame}
             return
         leads: dict[str, float] = {}  # By how much each function's CPU time exceeds twice its loop's.
-        for seat, (name, loop) in suspects.items():
-            if loop in loops and loop in readings and (clock := seat.cpu_clock) in self._workers:
+        for thread, (name, loop) in suspects.items():
+            if loop in loops and loop in readings and (clock := thread.cpu_clock) in self._workers:
                 leads.setdefault(name, -2 * (readings[loop] - loops[loop]))
                 leads[name] += self._workers[clock] - workers.get(clock, 0.0)
         if any(lead > _telling(late) and name not in self._reported for name, lead in leads.items()):
-            self._judge(leads, {seat.cpu_clock: name for seat, (name, _) in running.items()}, late)
+            self._judge(leads, {thread.cpu_clock: name for thread, (name, _) in running.items()}, late)
 
     def _judge(self, leads: dict[str, float], running: dict[int | None, str], late: float) -> None:
         for clock in _advancing(running):
@@ -105,7 +106,7 @@ def _telling(late: float) -> float:
 
 
 def _suspect(job: Job) -> _Suspect:
-    return label(job), port_of(job).cpu_clock
+    return label(job), mailbox_of(job).cpu_clock
 
 
 def _read(clocks: Iterable[int | None]) -> dict[int, float]:

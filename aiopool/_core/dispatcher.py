@@ -1,125 +1,184 @@
-"""Gets queued jobs to free workers. It is the half of an engine that drives the scheduler."""
+"""Gets one backend's jobs to its workers, and ends each job exactly once."""
 
 from __future__ import annotations
 
-import heapq
-import itertools
+import asyncio
+import math
+import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future
+from contextvars import Context
 from time import perf_counter
-from types import FunctionType
 from typing import Any
 
-from .._errors import Overloaded
-from .jobs import CANCELLED, Group, Job, Spec, label, name_of
-from .lock import DeferringLock
-from .mailbox import LoopMailbox, port_of, post
+from .._errors import JobTimeout, PoolClosed
+from .._locks import DeferringLock
+from .backend import Backend
+from .counters import StatsByName
+from .deadlines import QueueDeadlines, waited_out
+from .jobs import BATCHED, CANCELLED, ENDED, QUEUED, Group, Job, Part, Spec, label, name_of
+from .mailbox import LoopMailbox, mailbox_of, post
 from .queues import Queue, members
-from .roster import Roster
 from .scheduler import Scheduler
-from .slots import StatsByName, WorkerSlot
+from .slots import STARTING, STOPPING, UP, Slots, WorkerSlot
 from .supervisor import Supervisor
 
-_serial = itertools.count()
+_BATCH_TIME = 0.002  # Seconds of expected work in a batch: what another loop's job may have to wait for.
+_WORTH_STEALING = 0.0005  # Seconds. For less, packing the jobs again takes longer than waiting for them.
+_NO_OPTIONS = {"timeout": None, "queue_timeout": None, "priority": 0, "affinity": None, "hint": 0}
 
 
 class Dispatcher:
-    """Its fields are under ``lock``, and so are calls of its private methods."""
+    """Its fields are under ``lock``, and so are its private methods and those that a backend calls."""
 
-    seats: Sequence[WorkerSlot]
-    starts_at_once = True  # A job that a worker has been given is running, as far as anybody can tell.
-
-    def __init__(self, supervisor: Supervisor) -> None:
-        self.supervisor, self.size = supervisor, len(self.seats)
+    def __init__(
+        self, kind: str, size: int, kill_grace: float, supervisor: Supervisor, backend: Callable[[Dispatcher], Backend]
+    ) -> None:
+        self.size, self.supervisor = size, supervisor
         self.lock = DeferringLock()
-        self.scheduler: Scheduler[Job] = Scheduler(self.size)
-        self.roster = Roster(self.seats, self.lock)
+        self.scheduler: Scheduler[Job] = Scheduler(size)
+        self.slots = Slots(kind, size, self.lock)
+        self.mailboxes: dict[weakref.ref[asyncio.AbstractEventLoop] | None, LoopMailbox] = {}  # Read without the lock.
         self.waiting: set[Job | Group] = set()  # Calls that have not started. See `Spec.waiting`.
-        self.groups: set[Group] = set()
-        self.tallies = StatsByName()  # For calls that never reached a worker.
+        self.unstarted = StatsByName()  # For calls that never reached a worker.
+        self.closed = False
+        self._groups: set[Group] = set()
+        self._deadlines = QueueDeadlines()
         self._runners = 0  # Workers that run blocks and have not been asked to yield.
-        self._deadlines: list[tuple[float, int, weakref.ref[Job]]] = []  # A heap, for `queue_timeout`.
-        self._tombstones = 0  # Stopped jobs that may still stand in a queue.
+        self._batched = 0  # Workers with a batch of which some may still be taken back.
+        self._dropped = 0  # Dropped jobs that may still stand in a queue.
+        self._cancelling = False  # The pool is closing, and cancels what is left.
+        self._system_spec = Spec(set(), _NO_OPTIONS | {"kill_grace": kill_grace}, Group(None))
+        self._pid = os.getpid()
+        self.backend = backend(self)
+        self.mailbox(None)
 
-    # What a backend does
+    def inherited(self) -> bool:
+        """Return whether this is a forked child's copy of its parent's dispatcher, which it must leave alone."""
+        return self._pid != os.getpid()
 
-    def _start_worker(self, seat: Any) -> None:
-        """Begin to start a worker. It ends in `Roster.arrived` or `_worker_lost`."""
-        raise NotImplementedError
+    def jobs(self) -> Iterator[Job]:
+        """Yield every job that has not ended, the waiting ones first. Some that have, and repeats, may come too."""
+        yield from (job for job in self.waiting.copy() if isinstance(job, Job))
+        for group in self._groups.copy():
+            yield from group.parts.copy()
+        yield from [job for slot in self.slots if (job := slot.job) is not None]
 
-    def _hand_over(self, seat: Any, job: Job, now: float) -> None:
-        """Get a job that `_begin` has given to an idle worker going."""
-        raise NotImplementedError
+    # Loops
 
-    def _ask_to_yield(self, seat: Any) -> None:
-        raise NotImplementedError
+    def mailbox(self, loop: asyncio.AbstractEventLoop | None) -> LoopMailbox:
+        """Return the mailbox of the running loop, or that of callers without one."""
+        key = None if loop is None else weakref.ref(loop)
+        if (mailbox := self.mailboxes.get(key)) is not None:
+            return mailbox
+        with self.lock:
+            if key not in self.mailboxes:  # `_drop_unused_loops` may have had it out for a moment.
+                self._drop_closed_loops()
+                self._drop_unused_loops()
+                mailbox = LoopMailbox(loop)
+                self.scheduler.add_loop(mailbox)
+                mailbox.main = self.scheduler.queue(mailbox)
+                self.mailboxes[key] = mailbox
+                self.backend.add_loop(mailbox)
+            return self.mailboxes[key]
 
-    def _make_way(self, job: Job) -> None:
-        """Take back what waits in batches and is less urgent than this job."""
+    def _drop_unused_loops(self) -> None:
+        """Let go of loops that have stopped and have no work here, as their owners may never close them."""
+        for key, mailbox in list(self.mailboxes.items()):
+            if key is None or (loop := key()) is None or mailbox.bound or loop.is_running():
+                continue
+            # Take it out before looking. Otherwise: 1. we find it unused; 2. its loop runs again and queues a job,
+            # without the lock; 3. we drop that queue.
+            del self.mailboxes[key]
+            used = loop.is_running() or any(group.mailbox is mailbox for group in self._groups)
+            if used or any(mailbox_of(job) is mailbox for job in self.jobs()):
+                self.mailboxes[key] = mailbox
+            else:
+                self.scheduler.remove_loop(mailbox)
+                self.backend.remove_loop(mailbox)
 
-    def _drop_closed_ports(self) -> None:
-        raise NotImplementedError
+    def _drop_closed_loops(self) -> None:
+        for key in [key for key, mailbox in self.mailboxes.items() if mailbox.closed()]:
+            mailbox = self.mailboxes.pop(key)
+            for job in self.jobs():
+                if mailbox_of(job) is mailbox:
+                    self.stop(job, CANCELLED)
+            for group in [group for group in self._groups if group.mailbox is mailbox]:
+                self.close_group(group, CANCELLED)
+            self.scheduler.remove_loop(mailbox)
+            self.backend.remove_loop(mailbox)
+            mailbox.abandon()
+
+    def rearrange(self, change: Callable[[Scheduler[Job]], None]) -> None:
+        """Change homes or partitions."""
+        with self.lock:
+            change(self.scheduler)
+            self._dispatch()
 
     # Queueing
 
-    def enqueue(self, job: Job, port: LoopMailbox) -> None:
-        if self.scheduler.idle or self._runners or not job.spec.plain:
-            self._place(job, port)
-            return
-        # Every worker is busy, so there is nothing to decide and no need for the lock.
-        queue = job.queue = port.main
-        self.waiting.add(job)
-        queue.jobs.append(job)
-        if not queue.listed:
-            with self.lock:
-                self.scheduler.review(queue)
-                self._dispatch()
-
-    def _place(self, job: Job, port: LoopMailbox) -> None:
+    def enqueue(self, job: Job, mailbox: LoopMailbox) -> None:
+        """Take a new job. It goes straight to an idle worker, if there is one."""
         spec, scheduler = job.spec, self.scheduler
+        if spec.plain and not (scheduler.idle or self._runners):  # There is nothing to decide, so no need for the lock.
+            queue = job.queue = mailbox.main
+            job.enter()
+            queue.jobs.append(job)
+            if not queue.listed:
+                with self.lock:
+                    scheduler.review(queue)
+                    self._dispatch()
+            return
         with self.lock:
-            if (
-                len(scheduler.loops) > 2 and scheduler.idle
-            ):  # Homes decide which idle worker, so they must be up to date.
-                self._drop_closed_ports()
-            queue = job.queue = port.main if spec.plain else self._queue_for(spec, port)
-            if spec.group is not None:
-                spec.group.parts.add(job)
-                spec.group.expires = min(spec.group.expires, job.queued_at + spec.group.queue_timeout)
-            if spec.group is not None and spec.group.stop is not None:
-                job.stop = spec.group.stop
-                self.lock.afterwards.append((post, job))
-            elif not queue.listed and (worker := scheduler.place(queue)) is not None:
-                seat = self.seats[worker]
-                self._begin(seat, job, job.queued_at)
-                self._hand_over(seat, job, job.queued_at)
-                if self.supervisor.dozing:
-                    self.supervisor.rouse()
+            if len(scheduler.loops) > 2 and scheduler.idle:  # Homes decide which worker, so they must be up to date.
+                self._drop_closed_loops()
+            queue = job.queue = mailbox.main if spec.plain else self._queue_for(spec, mailbox)
+            if (group := spec.group) is not None:
+                group.parts.add(job)
+                group.expires = min(group.expires, job.queued_at + group.queue_timeout)
+            if group is not None and group.stop is not None:
+                job.enter()
+                self._drop(job, group.stop)
+            elif not (queue.listed or spec.excluded.mask) and (worker := scheduler.place(queue)) is not None:
+                job.start(worker)
+                self._send(self.slots[worker], job, job.queued_at)
             else:
-                spec.waiting.add(job)
-                queue.push(job)
-                scheduler.review(queue)
+                job.enter()
+                self._push(job)
                 if spec.queue_timeout is not None:
-                    heapq.heappush(
-                        self._deadlines, (job.queued_at + spec.queue_timeout, next(_serial), weakref.ref(job))
-                    )
-                if spec.priority > 0 or port.ranked:
+                    self._deadlines.add(job, spec.queue_timeout)
+                if spec.priority > 0 or mailbox.ranked:
                     self._make_way(job)
                 self._dispatch()
 
-    def _queue_for(self, spec: Spec, port: LoopMailbox) -> Queue[Job]:
+    def _queue_for(self, spec: Spec, mailbox: LoopMailbox) -> Queue[Job]:
         hint = spec.hint
         if spec.affinity is not None:
-            choices = members(hint & port.main.allowed or port.main.allowed)
+            choices = members(hint & mailbox.main.allowed or mailbox.main.allowed)
             hint = 1 << choices[spec.affinity % len(choices)]
-        return self.scheduler.queue(port, hint, spec.pinned)
+        return self.scheduler.queue(mailbox, hint, spec.pinned)
 
-    def jobs(self) -> Iterator[Job]:
-        """Yield every unfinished job, the waiting ones first. A job may appear twice."""
-        yield from (job for job in self.waiting.copy() if isinstance(job, Job))
-        for group in self.groups.copy():
-            yield from group.parts.copy()
-        yield from [job for seat in self.seats if (job := seat.job) is not None]
+    def _push(self, job: Job) -> None:
+        job.queue.push(job)
+        self.scheduler.review(job.queue)
+
+    def add_system_job(
+        self, slot: WorkerSlot, fn: object, args: tuple[Any, ...], on_end: Callable[[Part], None]
+    ) -> bool:
+        """Have a worker run a job of the pool's own before any other. Returns whether it begins at once."""
+        job = Part(on_end)
+        job.prepare(fn, args, self._system_spec, Context())
+        job.queue = self.mailboxes[None].main
+        job.enter()
+        slot.system_jobs.append(job)
+        if idle := bool(self.scheduler.idle & slot.bit):
+            self.scheduler.withdraw(slot.index)
+            self.serve(slot, perf_counter())
+        return idle
+
+    def is_system_job(self, job: Job) -> bool:
+        return job.spec is self._system_spec
 
     # Starting
 
@@ -128,138 +187,416 @@ class Dispatcher:
         scheduler = self.scheduler
         if not scheduler.ready:
             return
-        if self.roster.down:
+        if self.slots.down:
             self._revive()
         while (worker := scheduler.match()) is not None:
-            self._serve(self.seats[worker], perf_counter())
+            self._take(self.slots[worker], perf_counter())
         if self._runners:
             for worker in members(self._runners):
-                self._check_runner(self.seats[worker])
-        if self.supervisor.dozing:
-            self.supervisor.rouse()
+                self._check_runner(self.slots[worker])
+        if self.supervisor.asleep:
+            self.supervisor.wake()
 
     def _revive(self) -> None:
         """Start the workers that are down or, if they have just failed, fail the calls that need them."""
-        roster = self.roster
-        for seat in roster.due():
-            self._start_worker(seat)
-        stranded = [queue for queue in self.scheduler.listed() if not queue.allowed & ~roster.down]
-        if stranded and (refusal := roster.refusal()) is not None:
+        for slot in self.slots.start_due():
+            self.backend.start(slot)
+        stranded = [queue for queue in self.scheduler.listed() if not queue.allowed & ~self.slots.down]
+        if stranded and (refusal := self.slots.refusal()) is not None:
             for job in self.jobs():
                 if job.queue in stranded:
-                    self._turn_away(job, refusal)
-            self._sweep()
+                    self._drop(job, refusal)
+            self._purge_queues()
 
-    def _worker_lost(self, seat: WorkerSlot, error: BaseException | None) -> None:
-        self.roster.lost(seat, error)
-        self._dispatch()
+    def serve(self, slot: WorkerSlot, now: float) -> None:
+        """A worker has answered for all its jobs. Send it more, or leave it idle."""
+        self._runners &= ~slot.bit
+        self._batched &= ~slot.bit
+        slot.job = slot.stopping = None
+        while slot.system_jobs and slot.state in (STARTING, UP):
+            if (job := slot.system_jobs.popleft()).claim(slot.index):
+                self._send(slot, job, now)
+                return
+        if slot.state is UP:
+            self._take(slot, now)
+            if self._batched and slot.job is None:
+                self._steal(slot, now)
+            if self.scheduler.idle and self.scheduler.ready:
+                self._dispatch()
 
-    def _serve(self, seat: WorkerSlot, now: float) -> None:
-        if (job := self._take(seat, now)) is not None:
-            self._hand_over(seat, job, now)
-
-    def _take(self, seat: WorkerSlot, now: float) -> Job | None:
-        """Give a free worker its next job, or leave it idle."""
-        self._runners &= ~seat.bit
-        seat.job = None
-        while (job := self.scheduler.take(seat.index, now)) is not None:
-            spec = job.spec
+    def _take(self, slot: WorkerSlot, now: float) -> None:
+        while (job := self.scheduler.take(slot.index, now)) is not None:
+            spec, mailbox = job.spec, mailbox_of(job)
             if spec.queue_timeout is not None and now > job.queued_at + spec.queue_timeout:
-                self._expire(job, spec.queue_timeout)
-            elif spec.group is not None and not spec.group.began and now > spec.group.expires:
+                self._drop(job, waited_out(job, spec.queue_timeout))
+            elif spec.group is not None and spec.group.first_worker is None and now > spec.group.expires:
                 self._expire_group(spec.group)
-            elif port_of(job).closed():
-                self._turn_away(job, CANCELLED)
-            elif job.claim():
-                self._begin(seat, job, now)
-                return job
-        if type(fn := seat.last_fn) is not FunctionType or fn.__closure__ or fn.__defaults__ or fn.__kwdefaults__:
-            seat.last_fn = None
+            elif mailbox.closed():
+                self._drop(job, CANCELLED)
+            elif spec.excluded.mask & slot.bit and (others := mailbox.main.allowed & ~spec.excluded.mask):
+                job.queue = self.scheduler.queue(mailbox, others, pinned=True)
+                self._push(job)
+            elif job.claim(slot.index):
+                self._send(slot, job, now)
+                return
+
+    def take_next(self, slot: WorkerSlot, queue: Queue[Job]) -> Job | None:
+        """Give a thread that has ended a plain job the next one, if there is nothing to decide. It needs no lock."""
+        if queue is not self.scheduler.solo or not queue.allowed & slot.bit:
+            return None
+        try:
+            job = queue.jobs.popleft()
+        except IndexError:
+            return None
+        if not job.spec.plain or queue.owner.closed():  # type: ignore[attr-defined]
+            with self.lock:
+                self.scheduler.give_back(queue, [job])
+        elif job.claim(slot.index):
+            slot.job = job
+            if self._cancelling:  # `cancel_all` may have looked after the claim, and before the slot had the job.
+                self.stop(job, _closed_early())
+            return job
         return None
 
-    def _begin(self, seat: WorkerSlot, job: Job, now: float) -> None:
-        seat.started = now
-        seat.job = job
-        job.seat = seat
-        if (group := job.spec.group) is not None and not group.began:
-            group.began, group.seat = now, seat
-            if self.starts_at_once:
-                group.timed_from = now
+    def _send(self, slot: WorkerSlot, job: Job, now: float) -> None:
+        slot.job, slot.sent_at = job, 0.0
+        spec, backend = job.spec, self.backend
+        if (group := spec.group) is not None and group.first_worker is None:
+            group.first_worker = slot.index
             self.waiting.discard(group)
+            if backend.starts_at_once:
+                group.start_clock(now)
             if group.name is not None:
-                seat.calls[group.name].wait_time += max(now - job.queued_at, 0)
+                slot.stats.groups[group.name].wait_time += max(now - job.queued_at, 0)
+        if job.queue.listed and backend.batch_limit > 1 and not spec.runner:
+            self._fill_batch(slot, job, now)
+        backend.send(slot, job)
+        if spec.runner:
+            self._runners |= slot.bit
+            self._check_runner(slot)
+        if self.supervisor.asleep:
+            self.supervisor.wake()
 
-    # Runners
+    def _check_runner(self, slot: WorkerSlot) -> None:
+        """Ask a runner to yield if more waits for its worker than the other runners of its call."""
+        job, wanted = slot.job, self.scheduler.wanted(slot.index)
+        if job is not None and wanted and (wanted != job.queue.bit or len(job.queue) > len(job.spec.waiting)):
+            self._runners &= ~slot.bit
+            self.backend.ask_to_yield(slot)
 
-    def _start_runner(self, seat: WorkerSlot) -> None:
-        self._runners |= seat.bit
-        self._check_runner(seat)
+    # Batches
 
-    def _check_runner(self, seat: WorkerSlot) -> None:
-        job, wanted = seat.job, self.scheduler.wanted(seat.index)
-        if job is None or not wanted:
+    def _fill_batch(self, slot: WorkerSlot, first: Job, now: float) -> None:
+        fn, group = first.fn, first.spec.group
+        total = cost = slot.stats.of(first).cost
+        if cost > _BATCH_TIME / 2:
             return
-        if wanted != job.queue.bit or len(job.queue) > len(job.spec.waiting):  # More than its own fellow runners.
-            self._runners &= ~seat.bit
-            self._ask_to_yield(seat)
 
-    def _run_again(self, job: Job) -> bool:
-        """Queue a runner that has yielded, before its worker chooses again. Returns whether it had."""
-        if job.stop is not None or job.error is not None:
+        def admit(job: Job) -> bool:
+            nonlocal fn, cost, total
+            spec = job.spec
+            if not spec.plain and (spec.group is not group or spec.queue_timeout is not None):
+                return False
+            if job.fn is not fn and job.state is QUEUED:
+                fn, cost = job.fn, slot.stats.of(job).cost
+            if total + cost > _BATCH_TIME or job.state is not QUEUED or spec.excluded.mask & slot.bit:
+                return False
+            total += cost
+            job.reserve(slot.index)
+            return True
+
+        slot.batch += self.scheduler.take_more(first.queue, first, self.backend.batch_limit - 1, admit, now)
+        if slot.batch:
+            self._batched |= slot.bit
+            slot.expected = total
+
+    def sent(self, slot: WorkerSlot, count: int) -> None:
+        """The first ``count`` of a worker's jobs are about to leave. The rest are queued again."""
+        if (unsent := len(slot.batch) + 1 - count) > 0:
+            self._requeue(slot, unsent)
+            self._dispatch()
+        slot.sent_at = perf_counter()
+
+    def take_back(self, slot: WorkerSlot) -> None:
+        """Queue again the jobs of a batch that have not started, and offer them to other workers."""
+        self._recall(slot)
+        self._dispatch()
+
+    def _recall(self, slot: WorkerSlot) -> None:
+        self._batched &= ~slot.bit
+        if slot.batch:
+            self._requeue(slot, self.backend.take_back(slot))
+
+    def _requeue(self, slot: WorkerSlot, count: int) -> None:
+        for job in [slot.batch.pop() for _ in range(count)]:
+            job.requeue()
+            self.scheduler.give_back(job.queue, [job])
+            if job.stop is not None:
+                self._drop(job, job.stop)
+
+    def _steal(self, idle: WorkerSlot, now: float) -> None:
+        """For a worker that has gone idle, take back the batches that are far from done, or overdue."""
+        for slot in map(self.slots.__getitem__, members(self._batched)):
+            due = (slot.sent_at or now) + slot.expected
+            if slot.batch and slot.batch[0].queue.allowed & idle.bit and abs(due - now) > _WORTH_STEALING:
+                self._recall(slot)
+
+    def _make_way(self, job: Job) -> None:
+        """Take back what waits in batches and is less urgent than this job."""
+        for slot in map(self.slots.__getitem__, members(self._batched)):
+            last = slot.batch[-1] if slot.batch else job
+            if last.queue.owner is job.queue.owner and last.spec.priority < job.spec.priority:
+                self._recall(slot)
+
+    # Ending
+
+    def advance(self, slot: WorkerSlot) -> None:
+        """A worker has answered for the slot's job, and begun the next of its batch. `finish` is still to come."""
+        job = slot.job = slot.batch.popleft() if slot.batch else None
+        if job is not None:
+            job.start(slot.index)
+
+    def finish(
+        self, slot: WorkerSlot, job: Job, value: Any, error: BaseException | None, start: float, end: float
+    ) -> bool:
+        """End and count a job that ran, for the backend to post. A worker thread needs no lock for its own.
+
+        Returns false for a runner that has yielded. It has been queued again, and `serve` must follow.
+        """
+        if job.spec.runner and error is None and self._run_again(slot, job, value, start, end):
             return False
-        again, cost_model, steals = job.value
-        if steals and job.seat is not None:
-            job.seat.note_steals(steals)
-        if not again:
-            return False
-        job.args, job.seat, job.queued_at = (cost_model,), None, perf_counter()
-        job.spec.waiting.add(job)
-        job.queue.push(job)
-        self.scheduler.review(job.queue)
+        job.finish(value, error)
+        slot.stats.count(job, start, end)
         return True
 
-    # Jobs that never start
+    def _run_again(self, slot: WorkerSlot, job: Job, value: Any, start: float, end: float) -> bool:
+        with self.lock:
+            if job.stop is not None:
+                return False
+            again, cost_model, steals = value
+            slot.stats.count_steals(steals)
+            if again:
+                slot.stats.count(job, start, end)
+                job.args, job.queued_at, slot.job = (cost_model,), perf_counter(), None
+                job.requeue()
+                self._push(job)
+            return bool(again)
 
-    def _turn_away(self, job: Job, reason: BaseException) -> None:
-        """Fail a job if it is still queued, and leave it alone if it is not."""
-        if job.seat is None and job.claim():
-            job.stop = reason
-            self._count_unstarted(job)
-            self.lock.afterwards.append((post, job))
+    def fail(self, slot: WorkerSlot, error: BaseException, item: int) -> None:
+        """End the slot's job, for which its worker will never answer."""
+        self.take_back(slot)
+        job, now = slot.job, perf_counter()
+        assert job is not None
+        self.advance(slot)
+        job.failed_at(item)
+        self.finish(slot, job, None, error, slot.sent_at or now, now)
+        self.lock.deferred.append((post, job))
 
-    def _count_unstarted(self, job: Job) -> None:
+    def _drop(self, job: Job, reason: BaseException, deliver: bool = True) -> bool:
+        """End and count a job if it is still queued, and return whether it was."""
+        if not job.drop(reason):
+            return False
         if job.spec.group is None:
-            self.tallies[name_of(job.fn)].count_unstarted(CANCELLED if job.stop is None else job.stop)
-        self._tombstones += 1
-        if self._tombstones > len(self.waiting) + 512 * len(self.groups):
-            self._sweep()
+            self.unstarted[name_of(job.fn)].count(job.stop, started=False)
+        if deliver:
+            self.lock.deferred.append((post, job))
+        self._dropped += 1
+        if self._dropped > len(self.waiting) + 512 * len(self._groups):
+            self._purge_queues()
+        return True
 
-    def _sweep(self) -> None:
-        self._tombstones = 0
+    def _purge_queues(self) -> None:
+        self._dropped = 0
         self.scheduler.keep(Job.is_waiting)
 
-    def withdraw_queued(self, group: Group, reason: BaseException) -> None:
+    # Stopping
+
+    def withdraw(self, job: Job) -> bool:
+        """End a job that has not started, without delivering it. Returns whether it had not."""
+        with self.lock:
+            if job.state is BATCHED:
+                self._recall(self.slots[job.worker or 0])
+            withdrawn = self._drop(job, CANCELLED, deliver=False)
+            self._dispatch()
+            return withdrawn
+
+    def stop(self, job: Job, reason: BaseException) -> bool:
+        """Keep a job from starting, or tell it to stop. Returns whether its caller has to wait for it to end."""
+        with self.lock:
+            first = job.request_stop(reason)
+            # A thread that claims the job sets `worker` and then reads `stop`. We do the reverse.
+            if self._drop(job, reason) or job.worker is None or job.state is ENDED:
+                return False
+            slot = self.slots[job.worker]
+            self.take_back(slot)
+            # Any other job of the batch has returned, as the worker has gone on to the last.
+            lingers = job is (slot.batch[-1] if slot.batch else slot.job) and self._signal_stop(slot, job)
+            if first and not lingers and job.state is not ENDED and job.spec.group is None and reason is not CANCELLED:
+                self.lock.deferred.append((post, job))  # Its caller gets the reason now.
+            return lingers
+
+    def _signal_stop(self, slot: WorkerSlot, job: Job) -> bool:
+        if slot.stopping is not job:
+            slot.stopping, slot.stopped_at, slot.interrupted_at = job, perf_counter(), 0.0
+        return self.backend.signal_stop(slot, job)
+
+    def is_running(self, jobs: Collection[Job] | None = None) -> bool:
+        """Return whether a worker has one of these jobs, or any. The backend says, so no lost job can mislead it."""
+        with self.lock:
+            now = perf_counter()
+            slots = [slot for slot in self.slots if slot.state in (UP, STOPPING) and self.backend.running(slot, now)]
+            return any(jobs is None or job in jobs for slot in slots for job in (slot.job, *slot.batch))
+
+    def _watch(self, slot: WorkerSlot, job: Job, started: float, now: float) -> None:
+        """Enforce a running job's timeout, and then its graces."""
+        spec = job.spec
+        overdue = spec.timeout is not None and now - started > spec.timeout
+        if job.stop is None:
+            if overdue:
+                self.stop(job, _timed_out(label(job), spec.timeout))
+            elif self._cancelling or mailbox_of(job).closed():  # It was on its way when the others were stopped.
+                self.stop(job, _closed_early() if self._cancelling else CANCELLED)
+            return
+        if slot.stopping is not job:
+            self.stop(job, job.stop)
+            return
+        grace = math.inf if spec.finishes_if_cancelled and not overdue else spec.kill_grace
+        if self._cancelling:
+            grace = min(grace, self._system_spec.kill_grace)
+        if slot.interrupted_at:
+            if now - slot.interrupted_at >= grace:
+                self.backend.kill(slot)
+        elif now - slot.stopped_at >= grace and self.backend.interrupt(slot, job):
+            slot.interrupted_at = now
+
+    def tick(self, now: float) -> bool:
+        """Enforce deadlines. Returns whether to tick again."""
+        with self.lock:
+            self._drop_closed_loops()
+            for job, error in self._deadlines.overdue(now, self.waiting):
+                self._drop(job, error)
+            for group in self._groups.copy():
+                if group.first_worker is None and now > group.expires and group.parts:
+                    self._expire_group(group)
+                elif group.stop is None and group.timeout is not None and now - group.timed_from > group.timeout:
+                    self.stop_group(group, _timed_out(group.name, group.timeout))
+            busy = bool(self.scheduler.ready)
+            for slot in [slot for slot in self.slots if slot.job is not None]:
+                busy = True
+                if self._batched & slot.bit and 0 < slot.sent_at < now - 2 * _BATCH_TIME:
+                    self.take_back(slot)
+                if (running := self.backend.running(slot, now)) is not None and running[0].state is not ENDED:
+                    self._watch(slot, *running, now)
+            self._dispatch()
+        return self.backend.tick(now, busy)
+
+    # Many-item calls
+
+    def open_group(self, group: Group, mailbox: LoopMailbox) -> None:
+        with self.lock:
+            group.mailbox = mailbox
+            self._groups.add(group)
+            if group.name is not None:
+                self.waiting.add(group)
+
+    def drop_queued(self, group: Group, reason: BaseException) -> None:
         with self.lock:
             for part in group.parts.copy():
-                self._turn_away(part, reason)
-
-    def _expire(self, job: Job, seconds: float) -> None:
-        self._turn_away(job, waited_out(job, seconds))
+                self._drop(part, reason)
 
     def _expire_group(self, group: Group) -> None:
-        group.stop = group.stop or Overloaded(f"{group.name} waited out its queue_timeout. It never ran.")
-        self.withdraw_queued(group, group.stop)
+        group.stop = group.stop or waited_out(group, group.queue_timeout)
+        self.drop_queued(group, group.stop)
 
-    def _expire_overdue(self, now: float) -> None:
-        deadlines = self._deadlines
-        while deadlines and (deadlines[0][0] <= now or not self.waiting):
-            if (job := heapq.heappop(deadlines)[2]()) is not None:
-                self._expire(job, job.spec.queue_timeout or 0)
-        if len(deadlines) > 2 * len(self.waiting) + 1024:
-            self._deadlines = sorted(entry for entry in deadlines if entry[2]() in self.waiting)
-        for group in [group for group in self.groups if not group.began and now > group.expires and group.parts]:
-            self._expire_group(group)
+    def stop_group(self, group: Group, reason: BaseException) -> None:
+        with self.lock:
+            if group.stop is None:
+                group.stop = reason
+            for part in sorted(group.parts.copy(), key=Job.is_waiting, reverse=True):
+                self.stop(part, reason)
+
+    def close_group(self, group: Group, failure: BaseException | None) -> None:
+        with self.lock:
+            if group in self._groups and group.name is not None:
+                worker = group.first_worker
+                table = self.unstarted if worker is None else self.slots[worker].stats.groups
+                table[group.name].count(failure, started=worker is not None)
+            self._groups.discard(group)
+            self.waiting.discard(group)
+
+    # Workers
+
+    def start(self) -> Future[None]:
+        """Start the workers that are down. The future ends when all are up, or with the error of one that failed."""
+        with self.lock:
+            started = self.slots.watch()
+            self._revive()
+            self.slots.report()
+        return started
+
+    def worker_ready(self, slot: WorkerSlot) -> None:
+        """A worker has run its initializer. `serve` must follow."""
+        if not self.closed:
+            self.slots.mark_up(slot)
+
+    def worker_dying(self, slot: WorkerSlot) -> None:
+        self.scheduler.withdraw(slot.index)
+        self.slots.mark_stopping(slot)
+
+    def worker_gone(self, slot: WorkerSlot, *, replace: bool, error: BaseException | None = None) -> None:
+        """A slot has lost its worker, which began none of the jobs left there. ``error`` is why it could not start."""
+        self.worker_dying(slot)
+        while slot.system_jobs:
+            self._drop(slot.system_jobs.pop(), CANCELLED)
+        if slot.job is not None:
+            slot.batch.appendleft(slot.job)
+        self._requeue(slot, len(slot.batch))
+        self.serve(slot, 0.0)
+        if replace and not self.closed:
+            self.slots.restart(slot)
+            self.backend.start(slot)
+        else:
+            self.slots.mark_down(slot, error)
+        self._dispatch()
+
+    # Closing
+
+    def cancel_all(self) -> None:
+        with self.lock:
+            self._cancelling = True
+            for group in self._groups:
+                group.stop = group.stop or _closed_early()
+            for job in self.jobs():
+                self.stop(job, _closed_early())
+
+    def quiet(self) -> bool:
+        """Return whether closing has nothing left to wait for."""
+        with self.lock:
+            if self._cancelling:  # Not by our own records, which a KeyboardInterrupt may have left half written.
+                return not self.is_running()
+            calls = any(group.holds_pool or group.parts for group in self._groups)
+            working = any(slot.job is not None and slot.state is not STARTING for slot in self.slots)
+            return not (calls or working or any(isinstance(job, Job) for job in self.waiting.copy()))
+
+    def close(self) -> None:
+        """Fail what is queued now or later, end the workers, and let go of the loops."""
+        try:
+            with self.lock:
+                self.closed = True
+                for slot in self.slots:
+                    self.scheduler.withdraw(slot.index)
+                self.slots.close()
+                self._dispatch()
+        finally:
+            self.backend.close()
+        with self.lock:
+            for key in [key for key in self.mailboxes if key is not None]:
+                self.backend.remove_loop(self.mailboxes.pop(key))
 
 
-def waited_out(job: Job, seconds: float) -> Overloaded:
-    return Overloaded(f"{label(job)} did not start within {seconds:g} s (queue_timeout). It never ran.")
+def _timed_out(name: str | None, limit: float | None) -> JobTimeout:
+    return JobTimeout(f"{name} ran for more than {limit:g} s (timeout) and was cancelled.")
+
+
+def _closed_early() -> PoolClosed:
+    return PoolClosed("The pool was closed before this call had finished.")

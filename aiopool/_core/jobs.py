@@ -1,166 +1,192 @@
-"""Jobs, the options that they share, and the ways in which their outcomes are delivered."""
+"""A job and its states. Only the methods of `Job` change a job's state.
+
+NEW ──enter──▶ QUEUED ──claim──────────────────────▶ RUNNING ──finish──▶ ENDED
+ │              │ │ └───reserve──▶ BATCHED ──start──▶ ▲ │                  ▲
+ └──start───────│─│───────────────────│───────────────┘ │                  │
+                │ ◀─────────requeue───┴─────────────────┘                  │
+                └───────────drop───────────────────────────────────────────┘
+
+A request to stop is no state: a job that gets one goes on through these, and its caller gets the reason.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import enum
 import functools
-import itertools
 import math
-import threading
 from collections.abc import Callable
 from contextvars import Context
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from .._errors import PoolClosed
-from .._pickling import codec
-from .._pickling.pack_state import Amend, Mode, PackState, TooHeavy
+from .queues import Queue
 
-if TYPE_CHECKING:
-    from .engine import Engine
-    from .queues import Queue
-    from .slots import WorkerSlot
 
-# Why a job was stopped, when nobody is to get an error for it.
-CANCELLED = asyncio.CancelledError()
+class State(enum.Enum):
+    NEW = enum.auto()
+    QUEUED = enum.auto()
+    BATCHED = enum.auto()  # A worker has it behind another job. It may still be taken back.
+    RUNNING = enum.auto()  # It is a worker's next or current job, or its result is on the way.
+    ENDED = enum.auto()
+
+
+NEW, QUEUED, BATCHED, RUNNING, ENDED = State  # Globals are quicker to read than an enum's members.
+CANCELLED = asyncio.CancelledError()  # The reason to stop a job, when nobody is to get an error for it.
 
 
 def counts_as_cancelled(reason: BaseException) -> bool:
     return reason is CANCELLED or isinstance(reason, PoolClosed)
 
 
-class Spec:
-    """A call's checked options. Calls with equal options share one."""
+class WorkerSet:
+    """A set of workers that can change while jobs wait."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        waiting: set[Any],
-        kill_grace: float,
-        timeout: float | None = None,
-        queue_timeout: float | None = None,
-        priority: int = 0,
-        hint: int = 0,
-        affinity: int | None = None,
-        *,
-        group: Group | None = None,
-        runner: bool = False,
-    ) -> None:
-        self.engine = engine
-        # Holds the jobs that have not started. Whoever removes a job from it owns that job, with or without the lock.
+    def __init__(self) -> None:
+        self.mask = 0  # Under the dispatcher's lock.
+
+
+_NOBODY = WorkerSet()
+
+
+class Spec:
+    """What decides when and where a job runs. Calls with equal options share one."""
+
+    def __init__(self, waiting: set[Any], options: dict[str, Any], group: Group | None = None) -> None:
+        # The jobs that are QUEUED or BATCHED. Removing one is atomic, so `claim` and `drop` cannot both succeed.
         self.waiting = waiting
-        self.kill_grace, self.timeout, self.queue_timeout = kill_grace, timeout, queue_timeout
+        self.timeout: float | None = options["timeout"]
+        self.queue_timeout: float | None = options["queue_timeout"]
+        self.kill_grace: float = options["kill_grace"]
+        self.priority: int = options["priority"]
+        self.affinity: int | None = options["affinity"]
+        self.hint: int = options["hint"]  # A mask of workers.
+        self.pinned = False  # No worker outside the hint may run its jobs.
+        self.excluded = _NOBODY  # Workers that get its jobs only if no other may.
         self.finishes_if_cancelled = False  # Only its timeout, or the end of the pool, starts its grace.
-        self.priority, self.affinity = priority, affinity
-        self.hint = hint  # A mask of workers.
-        self.pinned = False  # The hint is a wall.
         self.group, self.bulk = group, group is not None
-        self.runner = runner  # Its jobs return (again, cost_model, times of steals), and yield when other work waits.
+        self.runner = False  # Its jobs yield when other work waits. They return (again, cost model, times of steals).
         # Its jobs can go to the back of their loop's queue without the lock.
-        self.plain = not (priority or hint) and affinity is None and queue_timeout is None and group is None
+        self.plain = not (self.priority or self.hint or self.bulk) and self.affinity is self.queue_timeout is None
 
 
 class Job:
-    """One call of a function on a worker.
+    """One call of a function on a worker. Its transitions are made under the dispatcher's lock, unless they say so."""
 
-    Its fields are set by `Engine.launch` or `prepare`. There is no ``__init__``, as that would cost a tenth of a job.
-    """
-
-    FIELDS = ("fn", "args", "spec", "context", "queue", "queued_at", "seat", "stop", "value", "error")
+    FIELDS = ("fn", "args", "spec", "context", "queue", "queued_at", "state", "worker", "stop", "value", "error")
     if not TYPE_CHECKING:
-        __slots__ = ()
+        __slots__ = ()  # Subclasses have them, as some are futures too.
 
     fn: Any
     args: Any
     spec: Spec
     context: Any  # The caller's. Jobs may share one, so run in a copy.
-    queue: Queue[Job]
+    queue: Queue[Job]  # Set by the dispatcher.
     queued_at: float
-    seat: WorkerSlot | None  # Set once a worker has it, started or not.
+    state: State
+    worker: int | None  # The one that has it or has run it.
     stop: BaseException | None  # Why it should stop. It outranks `value` and `error`.
-    value: Any
+    value: Any  # Set by `finish`, like the next.
     error: BaseException | None
 
     def prepare(self, fn: object, args: tuple[Any, ...], spec: Spec, context: Context) -> None:
-        self.fn, self.args, self.spec, self.context, self.queued_at = fn, args, spec, context, perf_counter()
-        self.seat = self.stop = self.value = self.error = None
+        """Stands in for ``__init__``, which is the future's."""
+        self.fn = fn
+        self.args = args
+        self.spec = spec
+        self.context = context
+        self.queued_at = perf_counter()
+        self.state = NEW
+        self.worker = self.stop = None
 
-    def is_waiting(self) -> bool:
-        return self in self.spec.waiting
+    def enter(self) -> None:
+        """Begin to wait. It needs no lock, as nobody else knows the job yet."""
+        assert self.state is NEW
+        self.state = QUEUED
+        self.spec.waiting.add(self)
 
-    def claim(self) -> bool:
-        """Take a job that has not started. Of all who try, with or without the lock, exactly one succeeds."""
+    def claim(self, worker: int) -> bool:
+        """Start a job that came out of a queue, unless it has been dropped. It needs no lock."""
         try:
             self.spec.waiting.remove(self)
         except KeyError:
             return False
+        self.worker = worker
+        self.state = RUNNING
         return True
+
+    def reserve(self, worker: int) -> None:
+        assert self.state is QUEUED
+        self.worker = worker
+        self.state = BATCHED
+
+    def start(self, worker: int) -> None:
+        """Start a job that nobody else can claim."""
+        assert self.state is NEW or self.state is BATCHED
+        self.spec.waiting.discard(self)
+        self.worker = worker
+        self.state = RUNNING
+
+    def requeue(self) -> None:
+        """Wait again. The job's function has not begun, or it is a runner that has yielded."""
+        assert self.state is BATCHED or self.state is RUNNING
+        self.worker = None
+        self.state = QUEUED
+        self.spec.waiting.add(self)
+
+    def request_stop(self, reason: BaseException) -> bool:
+        """Return whether this is the first reason, which is the one that counts."""
+        if first := self.stop is None:
+            self.stop = reason
+        return first
+
+    def drop(self, reason: BaseException) -> bool:
+        """End a job if it is queued, and return whether it was. It stays in its queue, where `claim` will fail."""
+        if self.state is not QUEUED:
+            return False
+        try:
+            self.spec.waiting.remove(self)
+        except KeyError:
+            return False
+        self.request_stop(reason)
+        self.value = self.error = None
+        self.state = ENDED
+        return True
+
+    def finish(self, value: Any, error: BaseException | None) -> None:
+        """It needs no lock, as a running job is its worker's."""
+        assert self.state is RUNNING
+        self.value = value
+        self.error = error
+        self.state = ENDED
+
+    def is_waiting(self) -> bool:
+        return self in self.spec.waiting
+
+    @property
+    def failure(self) -> BaseException | None:
+        return self.error if self.stop is None else self.stop
 
     def failed_at(self, item: int) -> None:
         """Note how far a worker process had got with a chunk."""
 
     def deliver(self) -> None:
-        """Hand over the outcome, on the job's loop if it has one. A job that timed out gets a second call."""
+        """Hand over the outcome, on the job's loop if it has one. A job that times out gets this call twice."""
         raise NotImplementedError
 
     def abandon(self) -> None:
         """The job's loop has closed."""
 
 
-class LoopJob(asyncio.Future[Any], Job):
-    """A job that is its own future, so that cancelling the one stops the other at once."""
-
-    __slots__ = (*Job.FIELDS, "lingering")
-
-    # Set by `cancel`. If the job can still write to the caller's arrays, a future for when it no longer can.
-    lingering: asyncio.Future[None] | None
-
-    def cancel(self, msg: Any = None) -> bool:
-        if self.done():
-            return False
-        self.lingering = self.get_loop().create_future() if self.spec.engine.stop(self, CANCELLED) else None
-        return super().cancel(msg)
-
-    def deliver(self) -> None:
-        if self.stop is not None:
-            self._deliver_stop(self.stop)
-            return
-        if self.error is None:
-            self.set_result(self.value)
-        else:
-            self.set_exception(self.error)
-        self.fn = self.args = self.context = self.value = self.error = None
-
-    def _deliver_stop(self, reason: BaseException) -> None:
-        if not self.done():
-            self.lingering = None
-            if counts_as_cancelled(reason):
-                super().cancel()
-            else:
-                self.set_exception(reason)
-        elif self.cancelled() and self.lingering is not None and not self.lingering.done():
-            self.lingering.set_result(None)
-        if self.seat is None or self.seat.job is not self:
-            self.args = self.value = self.error = None
-        if self.seat is None:  # It may stand in its queue for a while yet.
-            self.fn = self.context = None
-
-    def abandon(self) -> None:
-        self.lingering = None
-        try:
-            super().cancel()
-        except RuntimeError:  # It is cancelled, but its callbacks have no loop to run on.
-            pass
-
-
 class Part(Job):
-    """A job of a many-item call or of the pool itself, delivered to a callback once it has really ended."""
+    """A job of a many-item call or of the pool itself. It is delivered to a callback, once it has really ended."""
 
     __slots__ = (*Job.FIELDS, "__weakref__", "item", "on_end", "tag")
 
-    on_end: Callable[[Part], None]
-    tag: Any
-    item: int | None  # If it is a chunk that has failed in a process: the last item that began, or -1.
+    def __init__(self, on_end: Callable[[Part], None], tag: Any = None) -> None:
+        self.on_end, self.tag = on_end, tag
+        self.item: int | None = None  # If it is a chunk that has failed in a process: the last item that began, or -1.
 
     def failed_at(self, item: int) -> None:
         self.item = item
@@ -171,66 +197,26 @@ class Part(Job):
         self.on_end(self)
         self.fn = self.args = None  # It may stand in a queue for a while yet.
 
-    @property
-    def failure(self) -> BaseException | None:
-        return self.error if self.stop is None else self.stop
-
 
 class Group:
-    """What an engine knows about a many-item call."""
+    """The parts of one many-item call. Its fields are under the dispatcher's lock."""
 
     def __init__(self, name: str | None, timeout: float | None = None, queue_timeout: float | None = None) -> None:
-        self.name = name  # None for the pool's own errands, which are not counted.
+        self.name = name  # None for the pool's own work, which is not counted.
         self.timeout = timeout  # For the call as a whole.
         self.queue_timeout = math.inf if queue_timeout is None else queue_timeout
-        self.expires = math.inf  # Under the engine's lock. That long after its first part was queued.
-        self.parts: set[Job] = set()  # Those not yet delivered. Copy it to iterate.
-        self.began = 0.0  # Under the engine's lock. When its first part started.
-        self.seat: WorkerSlot | None = None  # Where that was.
-        self.timed_from = math.inf  # Under the engine's lock. The same, unless an executor kept that part waiting.
-        self.stop: BaseException | None = None  # Under the engine's lock.
-        self.code_version = 0  # That of the modules when its first part went to a worker process.
-        self.weight = 0  # Bytes that the latest part carried there and back.
-        self.holds_pool = True  # `aclose` waits for it even while it has no parts.
-        self.owner: object = None
+        self.expires = math.inf  # That long after its first part was queued.
+        self.parts: set[Job] = set()  # Those not yet delivered. Its loop removes them, so copy it to iterate.
+        self.first_worker: int | None = None  # Where its first part started.
+        self.timed_from = math.inf
+        self.stop: BaseException | None = None
+        self.mailbox: object = None
+        self.holds_pool = True  # Written by its loop. `aclose` waits for it even while it has no parts.
+        self.code_version = 0  # Written by the backend: that of the caller's modules when the first part was sent.
+        self.weight = 0  # Written by the backend: bytes that the latest part carried there and back.
 
-
-_tokens = itertools.count(1)
-_RESEND_LIMIT = 8 << 10  # Bytes of pickle. Up to here, unpacking with every job is cheaper than a round of forgetting.
-
-
-class CachedCallable:
-    """A callable that many jobs share. It is packed once, and if it is large each worker keeps it."""
-
-    def __init__(self, target: Callable[..., Any], name: str, mode: Mode, *, registered: bool = False) -> None:
-        self.target, self.mode, self.registered = target, mode, registered
-        self.__module__, _, self.__qualname__ = name.rpartition(".")
-        self.token = next(_tokens)
-        self.keep = registered
-        self.packing: PackState | None = None  # Under self._lock.
-        self.result_sizes: list[int] = []  # Of the arrays that each call is declared to return.
-        self._lock = threading.Lock()
-
-    def __call__(self, *args: Any) -> Any:
-        return self.target(*args)
-
-    def pack(self, budget: float = math.inf, remote: bool = False, amend: Amend | None = None) -> PackState:
-        if self.packing is None:
-            if not self._lock.acquire(blocking=budget == math.inf):
-                raise TooHeavy
-            try:
-                if self.packing is None:
-                    packing = PackState(self.mode, budget=budget, remote=remote, amend=amend)
-                    packing.snapshot = self.registered
-                    codec.pack(self.target, packing, _RESEND_LIMIT)
-                    copies = packing.size if self.mode is Mode.COPIED else 0
-                    self.keep |= max(codec.pickle_length(packing.payload), copies) > _RESEND_LIMIT
-                    for lease in packing.leases.values() if self.registered else ():
-                        lease.exposed = not lease.shared  # A forked child can still call the handle.
-                    self.packing = packing
-            finally:
-                self._lock.release()
-        return self.packing
+    def start_clock(self, now: float) -> None:
+        self.timed_from = min(self.timed_from, now)
 
 
 def name_of(fn: Any) -> str:

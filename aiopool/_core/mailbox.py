@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import weakref
 from collections import deque
-from collections.abc import Callable
 from contextvars import Context
 
 from .. import _platform
@@ -14,64 +14,65 @@ from .queues import LoopQueues, Queue
 
 
 class LoopMailbox(LoopQueues[Job]):
-    """A loop's owner, and its mailbox. Made on that loop."""
+    """A loop's queues, and its jobs that have ended. Make it on that loop. One more serves callers without a loop."""
 
     main: Queue[Job]  # For jobs with no preference.
 
     def __init__(self, loop: asyncio.AbstractEventLoop | None) -> None:
         super().__init__(splits=loop is not None)
-        self.loop = loop
-        self.closed: Callable[[], bool] = bool if loop is None else loop.is_closed
+        self.loop = None if loop is None else weakref.ref(loop)  # Weak, as an idle pool does not see a loop close.
         self.cpu_clock = None if loop is None else _platform.cpu_clock()
-        self.watchlist: _platform.Watchlist | None = None  # The worker processes whose results this loop reads itself.
-        self.heartbeat = True  # Set by the loop when it reads them, and cleared by the supervisor.
-        self.stalled = False  # The loop has left results unread, so the supervisor reads for it.
-        self._finished: deque[Job] = deque()  # Any thread appends; the loop pops.
-        self._poked = False
+        self.drains = 0  # Written by the loop. It rises only while the loop is not blocked.
+        self._ended: deque[Job] = deque()  # Any thread appends; the loop pops.
+        self._woken = False
         self._context = Context()
 
+    def closed(self) -> bool:
+        return self.loop is not None and ((loop := self.loop()) is None or loop.is_closed())
+
     def post(self, job: Job) -> None:
-        """Have a job delivered. Call it without the engine's lock, as delivery without a loop runs users' code."""
+        """Have a job delivered. Call it without the dispatcher's lock: with no loop, that runs users' callbacks."""
         if self.loop is None:
             try:
                 job.deliver()
             except (SystemExit, asyncio.CancelledError):  # From a future's callback. We are on a thread of the pool's.
                 logging.getLogger("aiopool").exception("Error in a future's callback")
             return
-        self._finished.append(job)
-        if not self._poked:
-            self.poke()
+        self._ended.append(job)
+        if not self._woken:
+            self.wake()
 
-    def poke(self) -> None:
+    def wake(self) -> None:
         """Wake the loop. That takes a while, so whoever is about to `post` may do it ahead."""
-        if self.loop is not None and not self._poked:
-            self._poked = True
+        if self.loop is not None and not self._woken:
+            self._woken = True
             try:
-                self.loop.call_soon_threadsafe(self._drain, context=self._context)
-            except RuntimeError:
+                self.loop().call_soon_threadsafe(self._drain, context=self._context)  # type: ignore[union-attr]
+            except (RuntimeError, AttributeError):  # The loop has closed, or is gone.
                 self.abandon()
 
     def _drain(self) -> None:
         # Clear the flag before draining. Otherwise: 1. we drain; 2. a worker appends, sees the flag and skips
         # the wake-up; 3. we clear it, and that result is stranded.
-        self._poked = self.stalled = False
-        finished = self._finished
-        for _ in range(len(finished)):
-            finished.popleft().deliver()
+        self._woken = False
+        self.drains += 1
+        ended = self._ended
+        for _ in range(len(ended)):
+            ended.popleft().deliver()
 
     def abandon(self) -> None:
         """Drop what is in the mailbox of a loop that has closed."""
-        self._poked = False
+        self._woken = False
         try:
             while True:
-                self._finished.popleft().abandon()
+                self._ended.popleft().abandon()
         except IndexError:
             pass
 
 
-def port_of(job: Job) -> LoopMailbox:
+def mailbox_of(job: Job) -> LoopMailbox:
     return job.queue.owner  # type: ignore[return-value]
 
 
 def post(job: Job) -> None:
-    port_of(job).post(job)
+    mailbox_of(job).post(job)

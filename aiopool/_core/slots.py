@@ -1,130 +1,128 @@
-"""A worker's place in a pool, and the counters that it keeps."""
+"""Worker slots and their states. Only the methods of `Slots` change a slot's state.
+
+DOWN ──start_due──▶ STARTING ──mark_up──▶ UP ──mark_stopping──▶ STOPPING
+
+From any state, `restart` leads to STARTING and `mark_down` to DOWN.
+"""
 
 from __future__ import annotations
 
 import enum
 import math
-from typing import NamedTuple
+from collections import deque
+from concurrent.futures import Future
+from time import perf_counter
+from types import TracebackType
 
-from .._errors import Overloaded
-from .jobs import Job, counts_as_cancelled, label, name_of
+from .._errors import PoolClosed
+from .._locks import DeferringLock
+from .counters import WorkerStats
+from .jobs import Job
+from .queues import members, span_mask
 
-_MOST_NAMES = 1000  # Functions that are counted apart. Generated names must not grow a table without end.
-OTHER = "(other)"
-
-
-class FunctionStats:
-    """The counters of one function on one worker. Each has a single writer."""
-
-    __slots__ = (
-        "cancelled",
-        "completed",
-        "cost",
-        "failed",
-        "heavy",
-        "name",
-        "rejected",
-        "result_sizes",
-        "run_time",
-        "wait_time",
-    )
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.completed = self.failed = self.cancelled = self.rejected = 0
-        self.run_time = self.wait_time = 0.0
-        # What a worker process's next job of this function will probably take, and return through shared memory.
-        self.cost = math.inf
-        self.result_sizes: list[int] | None = None
-        self.heavy = False  # The last one's arguments were more than a loop may copy.
-
-    def count(self, failure: BaseException | None) -> None:
-        if failure is None:
-            self.completed += 1
-        elif counts_as_cancelled(failure):
-            self.cancelled += 1
-        else:
-            self.failed += 1
-
-    def count_unstarted(self, failure: BaseException | None) -> None:
-        if isinstance(failure, Overloaded):
-            self.rejected += 1
-        else:
-            self.count(failure)
+_RETRY_AFTER = 1.0  # Seconds for which a failed start answers new calls, so that there is no storm of restarts.
 
 
-class StatsByName(dict[str, FunctionStats]):
-    def __missing__(self, name: str) -> FunctionStats:
-        if len(self) >= _MOST_NAMES:
-            name = OTHER
-        return self.setdefault(name, FunctionStats(name))
-
-
-class Span(NamedTuple):
-    """One job on a timeline."""
-
-    seat: WorkerSlot
-    name: str
-    start: float
-    end: float
-    stolen: bool
-
-
-class State(enum.Enum):
+class SlotState(enum.Enum):
     DOWN = enum.auto()
-    STARTING = enum.auto()
+    STARTING = enum.auto()  # Its worker runs only system jobs.
     UP = enum.auto()
+    STOPPING = enum.auto()  # Its worker is dying, and gets no more jobs.
+
+
+DOWN, STARTING, UP, STOPPING = SlotState
 
 
 class WorkerSlot:
-    """What stays the same when a worker is replaced."""
+    """A worker's place in a pool, which stays when the worker is replaced. The dispatcher writes it under its lock."""
 
     def __init__(self, kind: str, index: int) -> None:
-        self.index = index
-        self.name = f"{kind}-{index}"
-        self.bit = 1 << index
-        self.state = State.DOWN  # Under the engine's lock.
-        self.job: Job | None = None  # The one that is running.
-        self.started = 0.0  # Written before `job`, so that a reader never pairs a new job with an old time.
-        self.stopped: Job | None = None  # Under the engine's lock. The last job that was told to stop while running.
-        self.stopped_at = 0.0
-        self.interrupted_at = 0.0
-        self.restarts = 0
-        self.steals = 0
-        self.tallies = StatsByName()  # Written by whoever ends this worker's jobs.
-        self.calls = StatsByName()  # Under the engine's lock. Many-item calls, counted where they began.
-        self.timelines: tuple[list[Span], ...] = ()
-        self.last_fn: object = None  # Saves looking up its tally again. An idle worker keeps none that holds data.
-        self.last_tally = FunctionStats(OTHER)
+        self.index, self.name, self.bit = index, f"{kind}-{index}", 1 << index
+        self.state = DOWN
+        self.job: Job | None = None  # The first job for which the worker has yet to answer.
+        self.batch: deque[Job] = deque()  # The jobs behind it.
+        self.sent_at = 0.0  # When a backend that packs its batches sent this one. 0 until then.
+        self.expected = 0.0  # Seconds that the batch should take.
+        self.system_jobs: deque[Job] = deque()  # The pool's own, which go before all others.
+        self.stopping: Job | None = None  # The last job that was told to stop while it ran.
+        self.stopped_at = self.interrupted_at = 0.0  # When it was told, and when it was interrupted or else 0.
+        self.stats = WorkerStats(self.name, self.bit)
 
-    def tally(self, job: Job) -> FunctionStats:
-        return self.last_tally if job.fn is self.last_fn else self.tallies[label(job)]
 
-    def note_steals(self, times: list[float]) -> None:
-        """Count the ranges that a runner took from its fellows. On a timeline, they are spans with no name."""
-        self.steals += len(times)
-        for timeline in self.timelines:
-            timeline.extend(Span(self, "", at, at, True) for at in times)
+def promise() -> Future[None]:
+    """Return a future that those who wait for it cannot cancel."""
+    future: Future[None] = Future()
+    future.set_running_or_notify_cancel()
+    return future
 
-    def account(self, job: Job, start: float, end: float) -> FunctionStats:
-        group = job.spec.group
-        if group is None:
-            if job.fn is not self.last_fn:
-                self.last_fn, self.last_tally = job.fn, self.tallies[name_of(job.fn)]
-            tally = self.last_tally
-            if job.stop is None and job.error is None:
-                tally.completed += 1
-            else:
-                tally.count(job.error if job.stop is None else job.stop)
-            if start > job.queued_at:
-                tally.wait_time += start - job.queued_at
-        elif group.name is None:
-            return FunctionStats(OTHER)
-        else:
-            tally = self.tallies[group.name]
-        tally.run_time += end - start
-        if stolen := not job.queue.own & self.bit:
-            self.steals += 1
-        for timeline in self.timelines:
-            timeline.append(Span(self, tally.name, start, end, stolen))
-        return tally
+
+class Slots(list[WorkerSlot]):
+    """One backend's slots, and when to try again for those without a worker. Use it under the dispatcher's lock."""
+
+    def __init__(self, kind: str, size: int, lock: DeferringLock) -> None:
+        super().__init__(WorkerSlot(kind, index) for index in range(size))
+        self.down = span_mask(0, size)
+        self._lock = lock
+        self._failure: BaseException | None = None  # Why a worker last failed to start, or that the pool has ended.
+        self._frames: TracebackType | None = None
+        self._retry_at = 0.0
+        self._watchers: list[Future[None]] = []
+
+    def start_due(self) -> list[WorkerSlot]:
+        """Return the slots whose workers should be started now."""
+        # After a failure, let the others of that round end too. Otherwise workers that fail by turns are never all
+        # down at once, and the waiting calls never get the error.
+        if perf_counter() < self._retry_at or (self._failure is not None and self._any_starting()):
+            return []
+        due = [self[worker] for worker in members(self.down)]
+        self.down, self._failure = 0, None
+        for slot in due:
+            slot.state = STARTING
+        return due
+
+    def mark_up(self, slot: WorkerSlot) -> None:
+        assert slot.state is STARTING
+        slot.state = UP
+        self.report()
+
+    def mark_stopping(self, slot: WorkerSlot) -> None:
+        if slot.state is UP:
+            slot.state = STOPPING
+
+    def restart(self, slot: WorkerSlot) -> None:
+        slot.state = STARTING
+        slot.stats.restarts += 1
+
+    def mark_down(self, slot: WorkerSlot, error: BaseException | None) -> None:
+        """Leave a slot empty until there is work for it. With an error, also until it is time to try again."""
+        slot.state = DOWN
+        self.down |= slot.bit
+        if error is not None and self._retry_at != math.inf:
+            self._failure, self._frames, self._retry_at = error, error.__traceback__, perf_counter() + _RETRY_AFTER
+        self.report()
+
+    def close(self) -> None:
+        self._failure, self._frames, self._retry_at = PoolClosed("The pool is closed."), None, math.inf
+        for slot in self:
+            self.mark_down(slot, None)
+
+    def refusal(self) -> BaseException | None:
+        """Return the error for calls whose workers are all down, if they are not to wait for a restart."""
+        # Many calls raise this one object, and each would add its own frames for the next to see.
+        return None if self._failure is None else BaseException.with_traceback(self._failure, self._frames)
+
+    def watch(self) -> Future[None]:
+        """Forget any failure, and return a future that `report` ends once no worker is starting."""
+        if self._retry_at != math.inf:
+            self._failure, self._retry_at = None, 0.0
+        self._watchers.append(promise())
+        return self._watchers[-1]
+
+    def report(self) -> None:
+        while self._watchers and not self._any_starting():
+            watcher = self._watchers.pop()
+            step = watcher.set_result if self._failure is None else watcher.set_exception
+            self._lock.deferred.append((step, self._failure))
+
+    def _any_starting(self) -> bool:
+        return any(slot.state is STARTING for slot in self)

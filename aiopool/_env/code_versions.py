@@ -12,12 +12,11 @@ import marshal
 import os
 import struct
 import sys
-import threading
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from .. import _platform
+from .. import _locks, _platform
 from .._pickling import functions, modules
 
 _EDITED = -1  # The size of a file that had already changed when we first looked.
@@ -39,7 +38,7 @@ class Record(NamedTuple):
         return compile(self.source or b"", self.file or self.name, "exec", dont_inherit=True)
 
 
-_lock = threading.RLock()
+_lock = _locks.new()
 _records: dict[str, tuple[int, Any, Record]] = {}  # Under the lock. By name: the version, the spec and the record.
 reloads: dict[str, int] = {}  # Changed under the lock. By name: the version that last replaced a module.
 version = 0  # Changed under the lock.
@@ -191,12 +190,3 @@ def _before_cell(info: object = None) -> None:
                 scope = _scope(sys.modules[name])
                 if edited.source != record.source and (_defines(edited, scope) or not _defines(record, scope)):
                     _note(spec, edited, True)
-
-
-def _replace_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if _platform.POSIX:
-    os.register_at_fork(after_in_child=_replace_lock)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.waiting import off_loop
+from .._core.futures import off_loop
 from .._pickling.arrays import Array, is_writeable, shared_lease
 from .._pickling.pack_state import LOOP_BUDGET
 from .._worker.kinds import CONVERTED, NDARRAYS, kind_of
@@ -74,11 +74,11 @@ class Input:
         shared = [call.copies and shared_lease(buffer) is not None for buffer in self._buffers]
         if self._kind is not NDARRAYS:
             self.copying = ALWAYS  # Even without a halo, all slices share the labels of the other axes.
-            refused = any(shared) and call.engine.kind == "executor"  # It takes no writable shared array.
+            refused = any(shared) and call.backend.kind == "executor"  # It takes no writable shared array.
             if overwritten or refused:
                 await off_loop(self._copy_whole)
             return
-        if call.copies and not (call.engine.kind == "process" and all(shared)):
+        if call.copies and not (call.backend.kind == "process" and all(shared)):
             # What travels by reference, as a memmap does, arrives read-only; what arrives writable is a copy already.
             self._array = NDARRAYS.read_only(self._array)
             self.copying = IF_READ_ONLY

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import _checks
-from .._core.waiting import off_loop
+from .._core.futures import off_loop
 from .._pickling.arrays import Array, shared_lease
 from .._pickling.pack_state import LOOP_BUDGET
 from .._worker.kinds import kind_of
@@ -107,7 +107,7 @@ async def map_blocks(
     else:
         # Without `out`, even an empty input needs one call, to learn the output's dtype and other axes.
         blocks = (block(start, min(start + rows, length)) for start in range(0, length or int(out is None), rows))
-        in_process = call.copies and call.engine.kind == "process"
+        in_process = call.copies and call.backend.kind == "process"
         reaches_out = in_process and type(out) is np.ndarray and shared_lease(out) is not None
         # The workers get an Output of their own, as ours comes to hold a result.
         body = call.seeded(functools.partial(run_block, Output(out, axis, length) if reaches_out else None))

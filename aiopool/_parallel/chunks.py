@@ -11,8 +11,8 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from time import perf_counter
 from typing import Any, Self
 
+from .._core.futures import wait_out
 from .._core.jobs import Part, counts_as_cancelled
-from .._core.waiting import wait_out
 from .._errors import add_note
 from .._pickling.exceptions import Raised
 from .._pickling.pack_state import Mode

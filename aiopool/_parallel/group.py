@@ -4,34 +4,43 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextvars import copy_context
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
-from .. import _checks
-from .._api import options
-from .._api.runtime import Runtime
-from .._core.jobs import CANCELLED, CachedCallable, Group, Part, Spec, name_of
-from .._core.waiting import wait_out
-from .._pickling.exceptions import Raised
+from .._backends.cached import CachedCallable
+from .._core.dispatcher import Dispatcher
+from .._core.futures import CallSpec, wait_out
+from .._core.jobs import CANCELLED, Group, Part, Spec, name_of
 from .._pickling.pack_state import Mode
-from .._worker.inline import run_inline
+from .._worker.nested import run_inline
 from .._worker.random_numbers import seeded_block
 from .progress import Progress
 
 WITHDRAWN = asyncio.CancelledError()
 
 
+class Host(Protocol):
+    """What a many-item call needs of its pool."""
+
+    cost_models: dict[object, Any]  # What `parallel_for` has learned about each body.
+    tables: dict[object, Any]  # Its tables that are not in use. Whoever pops one owns it.
+
+    def nested(self) -> bool: ...
+    def admit(self, dispatcher: Dispatcher, name: str) -> None: ...
+
+
 class Call:
     """A many-item call whose arguments have been checked, and which has not begun."""
 
-    def __init__(self, runtime: Runtime, fn: Any, given: Mapping[str, Any]) -> None:
-        _checks.function("fn", fn)
-        rest, self.limit, self.progress, self.seed = options.split(given)
-        self.runtime, self.spec, self.name = runtime, runtime.spec(rest), name_of(fn)
-        self.engine = self.spec.engine
-        self.inline = runtime.nested()
-        self.copies = self.engine.copies and not self.inline  # Workers get copies, not the caller's objects.
+    def __init__(self, host: Host, fn: Any, spec: CallSpec) -> None:
+        options = spec.options
+        self.limit, self.progress, self.seed = options["max_parallelism"], options["progress"], options["seed"]
+        self.host, self.spec, self.name = host, spec, name_of(fn)
+        self.dispatcher, self.backend = spec.dispatcher, spec.dispatcher.backend
+        self.engine = self.backend
+        self.inline = host.nested()
+        self.copies = self.backend.copies and not self.inline  # Workers get copies, not the caller's objects.
         self.frozen: CachedCallable | None = None  # Its body, if workers get the ordinary arrays in that read-only.
 
     def seeded(self, body: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,27 +52,28 @@ class CallGroup(Group):
     """The parts of one call. Use it with ``async with``, on the caller's loop."""
 
     def __init__(self, call: Call, *, runner: bool = False, timeout_each: bool = False, counted: bool = True) -> None:
-        spec, engine = call.spec, call.engine
+        spec, dispatcher = call.spec, call.dispatcher
         super().__init__(call.name if counted else None, None if timeout_each else spec.timeout, spec.queue_timeout)
-        self._call, self._engine = call, engine
+        self._call, self._dispatcher = call, dispatcher
         self._loop = asyncio.get_running_loop()
         self.context = copy_context()
         self._woken: asyncio.Future[None] | None = None
+        self._ending = False
         self._progress: Progress | None = None
         self._cached: CachedCallable | None = None
         self.failure: BaseException | None = None
-        each = spec.timeout if timeout_each else None
-        placement = spec.priority, spec.hint, spec.affinity
-        self.spec = Spec(engine, set(), spec.kill_grace, each, None, *placement, group=self, runner=runner)
+        limits = {"timeout": spec.timeout if timeout_each else None, "queue_timeout": None}
+        self.spec = Spec(set(), spec.options | limits, self)
+        self.spec.runner = runner
         self.width = 1  # How many workers it can use at once.
         if not call.inline:
-            call.runtime.admit(engine, call.name)
-            self._port = engine.port(self._loop)
-            self.width = min(self._port.main.allowed.bit_count(), call.limit or engine.size)
+            call.host.admit(dispatcher, call.name)
+            self._mailbox = dispatcher.mailbox(self._loop)
+            self.width = min(self._mailbox.main.allowed.bit_count(), call.limit or dispatcher.size)
 
     async def __aenter__(self) -> Self:
         if not self._call.inline:
-            self._engine.open_group(self, self._port)
+            self._dispatcher.open_group(self, self._mailbox)
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -72,28 +82,19 @@ class CallGroup(Group):
         left_early = isinstance(error, asyncio.CancelledError | GeneratorExit)
         try:
             if self.parts:
-                self._engine.stop_group(self, CANCELLED)
-                await self._until_idle()
+                self._dispatcher.stop_group(self, CANCELLED)
+                self._ending = True
+                await wait_out(self.changed(), functools.partial(self._dispatcher.is_running, self.parts))
         finally:
-            self._engine.close_group(self, CANCELLED if left_early else error)
+            self._dispatcher.close_group(self, CANCELLED if left_early else error)
             self.stop = None if self.stop is None else CANCELLED  # An error's traceback refers to us too.
             if self._cached is not None and self._cached.keep:
-                self._engine.forget(self._cached.token, False)
+                self._call.backend.forget(self._cached.token, False)
             progress = self._progress
             self.failure = self._cached = self._progress = None
             del self.spec  # It refers to us, and that cycle would keep the arguments alive.
             if progress is not None:
                 progress.close(complete=error is None)
-
-    async def _until_idle(self) -> None:
-        cancellation = None
-        while self.parts:
-            try:
-                await wait_out(self.changed())
-            except asyncio.CancelledError as error:
-                cancellation = error
-        if cancellation is not None:
-            raise cancellation
 
     def share(self, target: Callable[..., Any], mode: Mode) -> Callable[..., Any]:
         """Return a callable for this call's parts that is packed only once."""
@@ -109,39 +110,37 @@ class CallGroup(Group):
             self._progress = Progress(self._call.progress, total, count, self.fail)
 
     def add(self, fn: object, args: tuple[Any, ...], on_end: Callable[[Part], None], tag: object = None) -> Part:
-        part = Part()
+        part = Part(on_end, tag)
         part.prepare(fn, args, self.spec, self.context.copy())
-        part.on_end, part.tag, part.item = on_end, tag, None
         if not self._call.inline:
-            self._engine.enqueue(part, self._port)
+            self._dispatcher.enqueue(part, self._mailbox)
             return part
-        part.value = run_inline(part.fn, args)
-        if type(part.value) is Raised:
-            part.error = part.value.error
+        part.start(0)
+        part.finish(*run_inline(fn, args))  # type: ignore[arg-type]
         self._loop.call_soon(part.deliver)
         return part
 
     def cancel(self, part: Part) -> None:
         if not self._call.inline:
-            self._engine.stop(part, CANCELLED)
+            self._dispatcher.stop(part, CANCELLED)
 
     def withdraw_queued(self) -> None:
         """Take back the parts that have not started. They end with `WITHDRAWN`."""
-        self._engine.withdraw_queued(self, WITHDRAWN)
+        self._dispatcher.drop_queued(self, WITHDRAWN)
 
     def fail(self, error: BaseException) -> None:
         """End the call with this error, unless it has one already."""
         if self.failure is None:
             self.failure = error
-            self._engine.stop_group(self, CANCELLED)
+            self._dispatcher.stop_group(self, CANCELLED)
         self.wake()
 
     def wake(self) -> None:
-        if self._woken is not None and not self._woken.done():
+        if self._woken is not None and not self._woken.done() and not (self._ending and self.parts):
             self._woken.set_result(None)
 
     def changed(self) -> asyncio.Future[None]:
-        """Return a future for the next call of `wake`."""
+        """Return a future for the next call of `wake`. Once the call is ending, only its last part wakes."""
         if self._woken is None or self._woken.done():
             self._woken = self._loop.create_future()
         return self._woken

@@ -11,8 +11,8 @@ from typing import Any
 
 from .. import _checks
 from .._core import range_table
+from .._core.futures import off_loop
 from .._core.jobs import Part
-from .._core.waiting import off_loop
 from .._imports import late
 from .._pickling.pack_state import LOOP_BUDGET, Mode
 from .._pickling.read_only import explain_read_only
@@ -56,11 +56,11 @@ async def parallel_for(
     cost = _checks.optional_amount("cost_per_unit", cost)
     if call.seed is not None:
         size = size or _fixed_block_size(total)
-    ids = call.engine.size if with_id else 0
-    if call.engine.claims_ranges or call.inline:
+    ids = call.dispatcher.size if with_id else 0
+    if call.backend.claims_ranges or call.inline:
         running = _run_on_table(call, total, fn, args, cost, size or 0, ids)
     else:
-        size = size or count_blocks(total, _BLOCKS_PER_BORROWED_WORKER * call.engine.size) or 1
+        size = size or count_blocks(total, _BLOCKS_PER_BORROWED_WORKER * call.dispatcher.size) or 1
         running = _run_in_turn(call, total, functools.partial(bodies.discard, fn), args, size, ids, None)
     await (_lose_no_write(call, running) if call.copies else running)
 
@@ -132,15 +132,15 @@ async def _run_on_table(
     call: Call, total: int, fn: Callable[..., Any], args: tuple[Any, ...], cost: float | None, size: int, ids: int
 ) -> None:
     cost_models, key = (
-        call.runtime.cost_models,
-        (call.engine.kind, call.name, id(getattr(fn, "__code__", None)), total, size),
+        call.host.cost_models,
+        (call.backend.kind, call.name, id(getattr(fn, "__code__", None)), total, size),
     )
     memory: range_table.CostModel | None = cost_models.get(key)
     async with CallGroup(call, runner=True) as group:
         units = count_blocks(total, size) if size else total
         rows = min(group.width, units)
         kind = SharedTable if call.copies else Table
-        table = call.runtime.tables.pop((kind, rows), None) or kind(rows)
+        table = call.host.tables.pop((kind, rows), None) or kind(rows)
         range_table.fill_table(table.cells, units)
         if call.progress:
             group.track(total, lambda: range_table.units_done(table.cells))
@@ -152,7 +152,7 @@ async def _run_on_table(
         )
         # Waking a worker costs more than a very brief call takes. One that was so last time gets help only if it lasts.
         learned = await runners.run(rows, brief=rows > 1 and memory is not None and memory.spent < _BRIEF)
-    call.runtime.tables[kind, rows] = table
+    call.host.tables[kind, rows] = table
     if learned is not None:
         if len(cost_models) >= 1024:
             cost_models.clear()

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 from .system import LINUX, POSIX, cgroups, libc, read_text
 
 _PR_SET_NAME = 15  # From <linux/prctl.h>.
+_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274, "riscv64": 274}  # The system call. sched_getattr is the next.
+_LONG_SLICE = 10_000_000  # Nanoseconds.
+_OMP_PAUSE_SOFT = 1
 
 
 def cpu_quota(root: str = "") -> float:
@@ -45,7 +49,7 @@ def numa_cpus(node: int) -> set[int]:
     return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
 
 
-def tune_thread(name: str, cpus: Collection[int] | None, nice: int | None) -> None:
+def tune_thread(name: str, cpus: Iterable[int] | None, nice: int | None) -> None:
     """Name, pin and deprioritise the calling thread. Threads and processes that it starts inherit this."""
     if LINUX:
         head, _, tail = name.rpartition("-")  # The kernel keeps 15 bytes, and the tail tells workers apart.
@@ -56,6 +60,30 @@ def tune_thread(name: str, cpus: Collection[int] | None, nice: int | None) -> No
     # Only Linux keeps a nice value for each thread.
     if nice and (LINUX or (POSIX and threading.current_thread() is threading.main_thread())):
         os.nice(nice)
+
+
+def give_way_to_wakeups() -> None:
+    """Have a thread that wakes, such as an event loop's, take the CPU from this process at once. Children inherit it.
+
+    A long time slice does that and costs none of our share. Kernels before 6.12 ignore it, and get a small nice value.
+    """
+    if LINUX and (call := _SCHED_SETATTR.get(os.uname().machine)) and sys.maxsize > 1 << 32:
+        fields = (ctypes.c_uint64 * 6)()  # A sched_attr, whose fourth word is the slice.
+        if not libc.syscall(call + 1, 0, fields, ctypes.sizeof(fields), 0):
+            fields[3] = _LONG_SLICE
+            libc.syscall(call, 0, fields, 0)
+            fields[3] = 0
+            if not libc.syscall(call + 1, 0, fields, ctypes.sizeof(fields), 0) and fields[3] == _LONG_SLICE:
+                return
+    with contextlib.suppress(OSError):
+        os.nice(2)
+
+
+def stop_openmp_threads() -> None:
+    """GNU's OpenMP waits for ever for threads that a fork has left behind. It starts new ones if these have ended."""
+    for path in {line.split(maxsplit=5)[-1] for line in read_text("/proc/self/maps").splitlines() if "libgomp" in line}:
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL(path, os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
 if LINUX:

@@ -8,7 +8,7 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from .._pickling import guards
-from . import context
+from . import context, signals
 
 
 def settle(value: Any) -> Any:
@@ -51,4 +51,5 @@ class Bound:
                     self._args = (settle(self._setup()), *self._args)
                     self._setup = None
                     guards.after_setup()
+                    signals.undo.clear()
         return None if args is None else self._fn(*self._args, *args, **kwargs or {})

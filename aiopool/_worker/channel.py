@@ -1,4 +1,4 @@
-"""A worker process's lines to its pool: frames out, and shared memory in."""
+"""A worker process's connections to its pool: frames out, and shared memory in."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from io import FileIO
 
 from .._shm import segments
 from .._shm.segments import Arena, Lease
-from . import protocol
+from . import context, protocol
 from .context import Interrupted
 
 
@@ -52,7 +52,6 @@ class Channel:
         self.exchange = Exchange()
         self.writing = threading.RLock()
         self.broken = False  # An arena could not be mapped, so this process should be replaced.
-        self.spares: list[tuple[int, int]] = []  # The key and size of the slots lent for the current job's result.
         self.sizes: list[int] = []  # Of the slots that the current job's result has taken.
         self.changed: deque[int] = deque()  # Keys of leases that began or ended. Finalizers append.
         self.kept: set[int] = set()  # Under `exchange`. What the pool holds on our behalf.
@@ -109,9 +108,9 @@ class Channel:
         with self.exchange:
             if not shared:
                 self.sizes.append(nbytes)
-                for spare in self.spares:
+                for spare in (spares := context.worker().spares):
                     if segments.slot_size(nbytes) == segments.slot_size(spare[1]):
-                        self.spares.remove(spare)
+                        spares.remove(spare)
                         return self.borrow(spare[0], shared), True
             protocol.send(self._control, protocol.ALLOCATE, nbytes, shared, zeroed)
             return self.await_grant(shared)

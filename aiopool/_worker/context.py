@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
 from .._imports import late
@@ -25,6 +25,11 @@ class Worker:
     """A worker as its own jobs see it."""
 
     page: Any = None  # The cells that a worker process shares with its pool.
+    # The rest are for `execute`, on workers that get copies.
+    callables: dict[int, Callable[..., Any]]  # The cached ones, by token.
+    own_settings: Any = ()  # What the initializer made of decimal's and numpy's. Each job starts from that.
+    spares: Any = ()  # The key and size of each slot that has been lent for the current job's result.
+    interruptible = False
 
     def __init__(self, index: int, owner: object) -> None:
         self.index = index

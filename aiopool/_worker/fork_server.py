@@ -1,4 +1,4 @@
-"""The template: a clean, single-threaded process that forks workers, reaps them, and ends them with its owner."""
+"""The fork server: a clean, single-threaded process that forks workers, reaps them, and ends them with its owner."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import sys
 from .. import _platform
 from .._pickling import generators
 from .._shm import heap
-from . import importlib_bootstrap, protocol, serve, system_jobs  # noqa: F401 (every worker's first job is a chore)
+from . import importlib_bootstrap, protocol, serve, signals, system_jobs  # noqa: F401 (every worker's first job is a system job)
 from .protocol import Settings
 
 _OWNER_DIED = getattr(signal, "SIGUSR1", signal.SIGTERM)
@@ -30,7 +30,7 @@ def _import(name: str) -> None:
 class _ForkServer:
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
-        self._workers: dict[int, int] = {}  # Child numbers, by pid.
+        self._workers: dict[int, int] = {}  # Worker numbers, by pid.
         self._signals, self._signalled = os.pipe()
         os.set_blocking(self._signalled, False)
 
@@ -122,9 +122,8 @@ def main() -> None:
         signal.SIGKILL
     )  # There is nothing to clean up yet, and an import may never return.
     _platform.adopt_orphans()
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signals.leave_to_owner()
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # Our groups are in the terminal's background.
-    signal.signal(signal.SIGINT, lambda *_: None)
     channel_fd, settings_fd = map(int, sys.argv[1:3])
     with open(settings_fd, "rb") as file:
         file.seek(0)
@@ -132,7 +131,9 @@ def main() -> None:
         if settings.stack_size:
             _platform.limit_stack(settings.stack_size)
     sys.argv[:] = settings.argv
-    _platform.tune_thread(f"{settings.name}-tmpl", settings.cpus, settings.nice)
+    _platform.tune_thread(f"{settings.name}-fork", settings.cpus, settings.nice)
+    if settings.nice is None:
+        _platform.give_way_to_wakeups()
     channel = socket.socket(fileno=channel_fd)
     channel.set_inheritable(False)
     heap.sharing = False  # Only the owner may number arenas.
@@ -141,14 +142,18 @@ def main() -> None:
     sys.dont_write_bytecode = not settings.writes_bytecode
     importlib_bootstrap.learn(settings.modules)
     importlib_bootstrap.install()
+    signals.record_changes()
     for name in settings.preload:
         _import(name)
+    if settings.preload:
+        _platform.stop_openmp_threads()
     reseeders = generators.find_all() if settings.preload else []
 
-    template = _ForkServer(channel)
-    if (assignment := template.run()) is None:
-        template.end_descendants()
+    server = _ForkServer(channel)
+    if (assignment := server.run()) is None:
+        server.end_descendants()
         os._exit(0)
     for reseed in reseeders:
         reseed()
+    signals.undo.clear()
     serve.main(assignment[0], settings, assignment[1])

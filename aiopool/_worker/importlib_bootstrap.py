@@ -22,7 +22,7 @@ from .._env.code_versions import Record
 from .._errors import SerializationError
 from .._pickling import generators
 from .._shm import heap
-from . import import_arrays
+from . import import_arrays, signals
 
 _records: dict[str, Record] = {}  # The caller's modules.
 _unreported: list[str] = []  # Those imported here that the caller has not heard of.
@@ -117,8 +117,9 @@ def _count_importers(change: int) -> None:
     with _lock:
         _importers += change
         if _importers == (change > 0):
-            if report is not None:  # The template's generators are reseeded in each worker anyway.
+            if report is not None:  # The fork server's generators are reseeded in each worker anyway.
                 generators.swap_globals()
+            signals.recording = not _importers
             (import_arrays.reveal if _importers else import_arrays.hide)()
 
 

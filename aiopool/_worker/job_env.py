@@ -54,7 +54,7 @@ class JobEnv:
         self._own_limits: dict[int, Any] = {}  # By position.
         self._added_paths: list[str] = []
         self._env: CallerEnv | None = None
-        self.place = ProcessSettings()
+        self.settings = ProcessSettings()
         self._raw = []
         self._streams: list[Any] = []
         for name, kind in ("stdout", protocol.STDOUT), ("stderr", protocol.STDERR):
@@ -105,7 +105,7 @@ class JobEnv:
         self.restore()
 
     def restore(self) -> None:
-        """Go to the caller's place, from wherever the last job left us."""
+        """Go to the caller's settings, from wherever the last job left us."""
         assert self._env is not None
         cwd, path, environ, limits, filters = self._env[:5]
         try:
@@ -125,7 +125,7 @@ class JobEnv:
         warning_filters.adopt(filters)
         if "decimal" in sys.modules:
             self.follow_decimal(sys.modules["decimal"])
-        self.place = ProcessSettings()
+        self.settings = ProcessSettings()
 
     def follow_decimal(self, decimal: Any) -> None:
         if self._env is not None and self._env.decimal is not None:
@@ -133,9 +133,9 @@ class JobEnv:
 
     def keep_changes(self) -> None:
         """Keep what the initializer added or set, and the streams that it chose."""
-        limits = enumerate(zip(ProcessSettings().limits, self.place.limits, strict=True))
+        limits = enumerate(zip(ProcessSettings().limits, self.settings.limits, strict=True))
         self._own_limits = {position: now for position, (now, before) in limits if now != before}
-        warning_filters.own[:0] = [entry for entry in warnings.filters if entry not in self.place.filters]
+        warning_filters.own[:0] = [entry for entry in warnings.filters if entry not in self.settings.filters]
         self._keep_streams()
-        self._overrides.update(os.environ.items() - self.place.environ.items())
-        self._added_paths = [entry for entry in sys.path if entry not in self.place.path]
+        self._overrides.update(os.environ.items() - self.settings.environ.items())
+        self._added_paths = [entry for entry in sys.path if entry not in self.settings.path]

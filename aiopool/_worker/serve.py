@@ -11,28 +11,28 @@ import os
 import select
 import signal
 import socket
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import copy_context
 from io import FileIO
 from time import perf_counter
-from types import CoroutineType, FrameType
+from types import FrameType
 from typing import Any
 
 from .. import _platform
 from .._env import call_settings
 from .._env.caller_env import CallerEnv
-from .._errors import contain, without_frames_of
-from .._pickling import codec, copies, functions, generators, guards, modules
-from .._pickling.exceptions import Raised, unwrap
+from .._pickling import codec, copies, generators, guards, modules
 from .._pickling.pack_state import PackState, Payload
 from .._shm import heap, segments
-from . import bodies, context, forks, importlib_bootstrap, own_globals, protocol, tracker
+from . import bodies, context, importlib_bootstrap, own_globals, protocol, signals, tracker
 from .channel import Channel
+from .execute import execute
 from .job_env import JobEnv
-from .protocol import CANCELLED, ITEM, LENGTH, RUNNING, STARTED, WANTED, Settings
+from .protocol import CANCELLED, ITEM, LENGTH, RUNNING, STARTED, WANTED, Outcome, Request, Settings
 
 _IMPORT_FILES = "<frozen importlib._bootstrap>", importlib_bootstrap.__file__
-_TIDY_AFTER = 1000  # Milliseconds of idleness after which views that only cycles keep alive are collected.
+_TIDY_AFTER = 1000  # Milliseconds of idleness.
 
 
 class ProcessWorker(context.Worker):
@@ -51,13 +51,12 @@ class ProcessWorker(context.Worker):
         self._incoming = select.poll()
         self._incoming.register(self._jobs, select.POLLIN)
         self._context = copy_context()  # What every job starts from.
-        self._own_settings: list[call_settings.Step] = []  # What the initializer made, and each job starts from.
-        self._interruptible = False
         self._spoiled = False  # It must be replaced after the job in hand.
-        self._untidy = False  # A job has left a view alive since we last collected garbage.
-        self.callables: dict[int, Callable[..., Any]] = {}
+        self._untidy = False  # A job has left a view of shared memory alive.
+        self.callables = {}
         modules.importing = self._off_the_clock
         signal.signal(protocol.INTERRUPT, self._interrupt)
+        signals.default_in_children()
         context.occupy_process(self)
         generators.reseed_globals()
         importlib_bootstrap.report = self._report_imports
@@ -82,8 +81,8 @@ class ProcessWorker(context.Worker):
         return bool(self.page[WANTED])
 
     def _interrupt(self, signum: int, frame: FrameType | None) -> None:
-        if self._interruptible and self.cancelled():
-            self._interruptible = False
+        if self.interruptible and self.cancelled():
+            self.interruptible = False
             while frame is not None:  # A package that is cut off in mid-import can stay broken for every later job.
                 self._spoiled |= frame.f_code.co_filename in _IMPORT_FILES
                 frame = frame.f_back
@@ -92,7 +91,7 @@ class ProcessWorker(context.Worker):
     @contextlib.contextmanager
     def _off_the_clock(self) -> Iterator[None]:
         started, began = self.page[STARTED], perf_counter()
-        self.page[STARTED] = started + protocol.IMPORT_ALLOWANCE
+        self.page[STARTED] = min(started, began) + protocol.IMPORT_ALLOWANCE
         try:
             yield
         finally:
@@ -101,7 +100,7 @@ class ProcessWorker(context.Worker):
     def boot(self, initializers: Sequence[Callable[[], object]]) -> Any:
         """Returns the globals and class attributes that the initializers assigned."""
         importlib_bootstrap.flush()
-        for name in self._settings.preload:  # Already done, unless the template failed to. Then this says why.
+        for name in self._settings.preload:  # Already done, unless the fork server failed to. Then this says why.
             modules.load(name)
 
         def call() -> None:
@@ -114,20 +113,21 @@ class ProcessWorker(context.Worker):
         finally:
             guards.after_setup()
         self._job_env.keep_changes()
+        signals.undo.clear()
         guards.standing += guards.current.guards
-        self._own_settings = call_settings.read(copy_context())
+        self.own_settings = call_settings.read(copy_context())
         self._context = call_settings.without_settings(copy_context())
         return (by_module, by_class) if initializers else None
 
     def serve(self) -> None:
         own_globals.watch()
         while (message := self._receive()) is not None:
-            serial, news, orders = message
-            left = len(orders)
-            for order in orders:
+            serial, news, requests = message
+            left = len(requests)
+            for request in requests:
                 left -= 1
-                more = self._run(serial, news, order, left > 0)
-                if not self._job_env.place.is_current():
+                more = self._run(serial, news, request, left > 0)
+                if not self._job_env.settings.is_current():
                     self._job_env.restore()
                 if not more:
                     break
@@ -137,10 +137,8 @@ class ProcessWorker(context.Worker):
         deadline = perf_counter() + self._settings.spin
         while not self._incoming.poll(0) and perf_counter() < deadline:
             os.sched_yield()
-        if self._untidy and not self._incoming.poll(_TIDY_AFTER):
-            self._untidy = False
-            gc.collect()
-            self._channel.report_holdings()
+        if self._untidy:
+            self._tidy()
         data = b""
         while chunk := self._jobs.read(65536):
             data += chunk
@@ -151,7 +149,17 @@ class ProcessWorker(context.Worker):
                 return message
         return None
 
-    def _run(self, serial: int, news: tuple[Payload, list[Any]] | None, order: Any, more: bool) -> bool:
+    def _tidy(self) -> None:
+        """While idle, report the views that only cycles kept alive, and those that a job's threads drop later."""
+        threads = 0
+        while self._untidy and not self._incoming.poll(_TIDY_AFTER):
+            if threads != (threads := threading.active_count()):
+                with self._off_the_clock():
+                    gc.collect()
+            self._channel.report_holdings()
+            self._untidy = threads > 1 and len(self._channel.kept) > 1
+
+    def _run(self, serial: int, news: tuple[Payload, list[Any]] | None, request: Request, more: bool) -> bool:
         """Run one job and send its outcome. Returns whether we own the next job of the batch."""
         page, channel = self.page, self._channel
         start = page[STARTED] = perf_counter()
@@ -160,80 +168,35 @@ class ProcessWorker(context.Worker):
         if news is not None:
             importlib_bootstrap.learn(news[1])
             self._job_env.adopt(CallerEnv(*codec.unpack(news[0])))
-        succeeded, self.rng = True, None
-        try:
-            try:
-                self._interruptible = True
-                value = None if page[CANCELLED] == serial else self._context.copy().run(self._call, *order)
-            finally:
-                self._interruptible = False
-        except BaseException as error:
-            succeeded, value = False, Raised(contain(without_frames_of(globals(), error)))
-        if channel.results.closed:  # The job forked, and we are the child.
-            forks.end_child(value.error if type(value) is Raised else None)
-        end = perf_counter()
-        payload: Payload = b""
-        if guards.current.guards or guards.standing:
-            succeeded = not generators.failed(value := guards.judge(value))
-        if value is not None:
-            try:
-                payload = codec.pack_plain(value) or codec.pack(value, PackState(reply=True)).payload
-                if guards.standing:  # Packing reads the arrays in the result.
-                    unwrap(guards.judge(None))
-            except BaseException as problem:
-                error_instead = codec.failure(f"pickle the job's result, a {type(value).__qualname__}", problem)
-                succeeded, payload = (
-                    False,
-                    codec.pack(Raised(error_instead), PackState(reply=True, remote=True)).payload,
-                )
-            del value
+        succeeded, payload, end = execute(self, self._context.copy(), request, _pack)
+        if signals.undo:
+            signals.restore()
         if own_globals.lent:
             own_globals.take_back()
         self._job_env.flush()
-        limit = self._settings.max_memory
-        retire = self._spoiled or channel.broken or (limit is not None and _memory_in_use() > limit)
+        replace = ""
+        if self._spoiled or channel.broken:
+            replace = "an import was interrupted" if self._spoiled else "it could not map shared memory"
+        elif (limit := self._settings.max_memory) is not None and _memory_in_use() > limit:
+            replace = protocol.OVER_MEMORY
         page[STARTED] = math.inf
         # Take the next ticket before sending this result. Otherwise: 1. the pool takes our tickets back; 2. it
         # reads this result and sends a new batch; 3. we take a ticket of that batch and run a job of the old one.
-        more = more and not retire and bool(self._tickets.read(1))
-        if succeeded and type(payload) is bytes and not (channel.changed or retire):
+        more = more and not replace and bool(self._tickets.read(1))
+        if succeeded and type(payload) is bytes and not (channel.changed or replace):
             channel.send(protocol.VALUE, payload, start, end)
         else:
             with channel.exchange:
                 changes, sizes, channel.sizes = channel.holdings(), channel.sizes, []
                 self._untidy |= any(key in channel.kept for key, _ in changes) or len(channel.kept) > 1
-                outcome = succeeded, payload, changes, sizes, retire, page[ITEM]
+                outcome = tuple(Outcome(succeeded, payload, changes, sizes, replace, page[ITEM]))
                 channel.send(protocol.OUTCOME, marshal.dumps(outcome), start, end)
-        channel.spares = []
+        self.spares = ()
         return more
 
-    def _call(self, target: str | int | None, arguments: Payload | list[Any], extras: Any) -> Any:
-        try:
-            if self._own_settings:
-                call_settings.apply(self._own_settings)
-            fn = None if extras is None else self._prepare(target, *extras)
-            args: Any = arguments if isinstance(arguments, list) else codec.unpack(arguments)
-            if target is None:
-                fn, args = args
-            elif fn is None:
-                fn = functions.at_address(target) if isinstance(target, str) else self.callables[target]
-        except context.Interrupted:
-            raise
-        except BaseException as problem:
-            raise codec.failure("unpickle the job in its worker", problem) from problem
-        value = fn(*args)
-        return self.finish(value) if type(value) is CoroutineType else value
 
-    def _prepare(self, token: Any, cached: Payload | None, keep: bool, spares: Any, steps: Payload | None) -> Any:
-        self._channel.spares = spares
-        if steps is not None:
-            call_settings.apply(codec.unpack(steps))
-        if cached is None or token in self.callables:
-            return None
-        if not keep:
-            return codec.unpack(cached)
-        fn = self.callables[token] = guards.keep(lambda: copies.snapshot(lambda: codec.unpack(cached)))
-        return fn
+def _pack(value: object) -> Payload:
+    return codec.pack_plain(value) or codec.pack(value, PackState(reply=True)).payload
 
 
 def _memory_in_use() -> int:
@@ -245,6 +208,6 @@ def main(index: int, settings: Settings, fds: list[int]) -> None:
     worker = ProcessWorker(index, settings, fds)
     try:
         worker.serve()
-    except BrokenPipeError:  # The pool gave us up for dead, as our template died before it could report the fork.
+    except BrokenPipeError:  # The pool gave us up for dead, as our fork server died before it could report the fork.
         os._exit(0)
     worker.close()

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
+from typing import Any
 
 from . import context
-
-if TYPE_CHECKING:
-    from .serve import ProcessWorker
 
 
 def boot(initializers: list[Callable[[], object]]) -> object:
     """The first job of every worker."""
-    return cast("ProcessWorker", context.worker()).boot(initializers)
+    worker: Any = context.worker()
+    return worker.boot(initializers)
 
 
 def forget(token: int, collect: bool) -> None:
-    """The job that drops a cached."""
-    cast("ProcessWorker", context.worker()).callables.pop(token, None)
+    """The job that drops a cached callable."""
+    context.worker().callables.pop(token, None)
     if collect:
         gc.collect()

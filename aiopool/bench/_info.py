@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 import aiopool
 
-from .._api.config import default_size
+from .._api.sizes import default_size
 from .._platform import SHARED_MEMORY, usable_cpus
 
 

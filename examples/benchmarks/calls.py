@@ -3,7 +3,7 @@
 import asyncio
 from unittest import mock
 
-from aiopool._core.slots import WorkerSlot
+from aiopool._core.counters import WorkerStats
 
 from . import jobs
 from .harness import BACKENDS, Row, benchmark
@@ -46,7 +46,7 @@ async def accounting(bench):
     count = bench.size(10_000, 100)
 
     async def uncounted():
-        with mock.patch.object(WorkerSlot, "account", lambda seat, job, start, end: None):
+        with mock.patch.object(WorkerStats, "count", lambda stats, job, start, end: None):
             return await counted()
 
     async with our_pool("thread") as pool:

@@ -70,7 +70,7 @@ async def test_a_wait_in_the_executor_is_not_part_of_a_timeout(gate):
 async def test_a_timeout_ends_a_job_that_runs(pool, gate, many):
     call = pool.parallel_for(1, lambda *_: gate.hold(), timeout=0.05) if many else pool.submit(gate.hold, timeout=0.05)
     call = asyncio.ensure_future(call)
-    await until(lambda: any(job.stop for job in pool._runtime.engine(None).jobs()))
+    await until(lambda: any(job.stop for job in pool._runtime.dispatcher(None).jobs()))
     gate.open()
     with pytest.raises(aiopool.JobTimeout):
         await call

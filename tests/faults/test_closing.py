@@ -221,7 +221,7 @@ async def test_loops_that_are_never_closed_are_let_go(pool):
         for loop in loops[2:] * 2:
             assert loop.run_until_complete(pool.schedule(abs, -1)) == 1
         assert busy.run_until_complete(asyncio.gather(*futures)) == list(range(500))
-        kept = set(pool._runtime.engine(None).ports) & set(loops)
+        kept = {key() for key in pool._runtime.dispatcher(None).mailboxes if key} & set(loops)
         for loop in loops:
             loop.close()
         return kept - {busy} == {bound, loops[-1]}

@@ -173,7 +173,7 @@ async def test_workers_that_die_young_do_not_fail_calls(make_pool):
     pool = await make_pool("process", 1)
     for _ in range(5):
         pid = await pool.schedule(os.getpid)
-        os.kill(pid, signal.SIGTERM)
+        os.kill(pid, signal.SIGKILL)
         await until(lambda: not alive(pid))  # noqa: B023
     assert await pool.schedule(identity, 1) == 1
 

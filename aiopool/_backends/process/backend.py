@@ -1,383 +1,348 @@
-"""The process backend's workers: starting, replacing and ending them."""
+"""The process backend's traffic: sending batches, taking them back, and reading results."""
 
 from __future__ import annotations
 
-import concurrent.futures
 import functools
-import os
-import signal
-import weakref
-from collections import deque
-from collections.abc import Callable
-from contextvars import Context
-from time import perf_counter
+import logging
+import marshal
+import math
+import threading
+from concurrent.futures import Future
 from typing import Any
 
-from ... import _platform
-from ..._core.engine import Host
-from ..._core.jobs import CachedCallable, Group, Job, Part, Spec, label
-from ..._core.roster import promise
-from ..._core.slots import State
-from ..._env import code_versions
-from ..._errors import PoolError, SerializationError, WorkerDied, caused
-from ..._worker import protocol, system_jobs
-from ..._worker.protocol import RUNNING
-from .batches import BatchEngine
-from .fork_server import ForkServer
-from .worker_process import ProcessSeat, WorkerProcess
+from ..._core.backend import Backend
+from ..._core.counters import FunctionStats
+from ..._core.dispatcher import Dispatcher
+from ..._core.jobs import Job, label
+from ..._core.mailbox import LoopMailbox, mailbox_of, post
+from ..._core.slots import WorkerSlot
+from ..._core.supervisor import TICK
+from ..._env import caller_env, code_versions
+from ..._errors import SerializationError
+from ..._options import Config
+from ..._pickling import codec
+from ..._pickling.pack_state import LOOP_BUDGET, PackState, Payload, TooHeavy
+from ..._worker import protocol
+from ..._worker.protocol import CANCELLED, LENGTH, RUNNING, STARTED, WANTED, Outcome
+from ..cached import CachedCallable
+from ..originals import Originals
+from ..requests import BatchBuilder, read_reply, unsendable
+from .copy_threads import CopyThreads
+from .relay import relay
+from .result_pipes import ResultPipes
+from .worker_process import EXITED, WorkerProcess
+from .workers import OLD_CODE, Workers
 
-_EXIT_PATIENCE = 2.0  # Seconds that a retired worker gets to flush its files and run its exit handlers.
-# Requests that the template has yet to answer. If they filled its socket, we and it would each wait to send.
-_FORKS_AHEAD = 16
-_STRIKES = 3  # Workers in a row that may die young before their seat is left empty.
+_LARGEST_BATCH = 256  # Jobs.
+_STUCK_TICKS = 50  # For which a worker may stay outside a job that it has been sent. Then it counts as running it.
+_log = logging.getLogger("aiopool")
 
 
-class ProcessEngine(BatchEngine):
-    def __init__(self, host: Host, size: int) -> None:
-        super().__init__(host, size)
-        self._server: ForkServer | None = None  # Only the supervisor's thread uses it.
-        self._old_nurseries: list[ForkServer] = []  # The same. They fork no more, and end with their last worker.
-        self._unspawned: deque[ProcessSeat] = deque()  # The same. They wait for the template to catch up.
-        self._chore_spec = Spec(self, set(), self.config.kill_grace, group=Group(None))
-        self._chore_queue = self.port(None).main
-        self._registered: weakref.WeakValueDictionary[int, CachedCallable] = weakref.WeakValueDictionary()
+class _Reply:
+    """A job's answer, from when it is read until it is unpacked."""
 
-    # Starting
+    __slots__ = ("end", "job", "leases", "payload", "start")
 
-    def _start_worker(self, seat: ProcessSeat) -> None:
-        self.supervisor.defer(functools.partial(self._spawn, seat))
+    def __init__(self, job: Job, payload: Payload, start: float, end: float) -> None:
+        self.job, self.payload, self.start, self.end = job, payload, start, end
+        self.leases: object = None  # Keeps the payload's shared memory in place.
 
-    def _spawn(self, seat: ProcessSeat) -> None:
-        if self.ended:
-            return
-        if self._server is not None and self._server.unanswered >= _FORKS_AHEAD:
-            self._unspawned.append(seat)
-            return
+
+class ProcessBackend(Backend):
+    """Its fields are under the dispatcher's lock. Packing and unpacking run users' code, so they are deferred."""
+
+    kind = "process"
+    copies = True
+
+    def __init__(self, config: Config, originals: Originals, owner: object, dispatcher: Dispatcher) -> None:
+        self._config, self._originals, self._dispatcher, self._lock = config, originals, dispatcher, dispatcher.lock
+        self._copy_threads = CopyThreads(config["name"], dispatcher.size)
+        self._pipes = ResultPipes(dispatcher.supervisor, dispatcher.scheduler, self._read)
+        self._workers = Workers(dispatcher, config, self._pipes, self._copy_threads.run)
+        self._current: list[Any] = self._workers.current  # A slot that has a job has a process.
+        self._most_jobs = config["max_jobs_per_worker"]
+        self.batch_limit = _LARGEST_BATCH  # Smaller while jobs are too large for a full batch.
+        # Of each function's last job on a worker: the slots that its result took, and that it was too heavy for a loop.
+        self._result_sizes: dict[FunctionStats, list[int]] = {}
+        self._heavy: set[FunctionStats] = set()
+
+    # Sending
+
+    def send(self, slot: WorkerSlot, job: Job) -> None:
+        process, jobs = self._current[slot.index], [job, *slot.batch]
+        process.serial, process.idle_ticks = process.next_serial, 0
+        process.next_serial += len(jobs)
+        if job.spec.runner:
+            process.page[WANTED] = 0
+        if self._most_jobs:
+            del jobs[max(self._most_jobs - process.jobs_done, 1) :]
+        stats = slot.stats.of(job) if self._result_sizes or self._heavy else None
+        self._lock.deferred.append((self._pack, (process, jobs, stats)))
+
+    def _pack(self, batch: tuple[WorkerProcess, list[Job], Any], budget: float = LOOP_BUDGET) -> None:
+        """Pack a batch and write it. A first job that is too heavy for a loop, or fails, starts again on a thread."""
+        process, jobs, stats = batch
+        first, assigned = jobs[0], self._workers.assigned
+        amend = (assigned.leave_out if assigned.names else None) if process.booted else self._originals.restore
+        builder = BatchBuilder(process.loaded, self._config["context_vars"], budget, amend)
         try:
-            if self._server is not None and self._preloaded_old_code(self._server):
-                self._old_nurseries.append(self._server)
-                self._server = None
-            if self._server is None:
-                self._server = ForkServer(self.config)
-                self.supervisor.watch(self._server.fd, functools.partial(self._hear_nursery, self._server))
-            child = WorkerProcess(seat, self._server)
-        except Exception as problem:
-            with self.lock:
-                self._worker_lost(seat, caused(PoolError(f"Could not start a worker process: {problem}"), problem))
-            self._spawn_next()
-            return
-        with self.lock:
-            seat.child = self._by_fd[child.results_fd] = child
-            self.supervisor.handlers[child.results_fd] = functools.partial(self._collect, child)
-            self.supervisor.watch(child.control_fd, functools.partial(self._hear_child, child))
-            initializers = [*filter(None, (self.config.initializer, self.config.process_initializer))]
-            self._add_chore(child, system_jobs.boot, (initializers,), functools.partial(self._booted, child))
-            self._release(child, perf_counter())
-
-    def _spawn_next(self) -> None:
-        if self._unspawned:
-            self._start_worker(self._unspawned.popleft())
-
-    def _preloaded_old_code(self, server: ForkServer) -> bool:
-        code_versions.refresh()
-        names = self._modules if server.proven else set(code_versions.reloads)
-        return bool(self.config.preload and code_versions.reloaded(server.code_version, names))
-
-    def _booted(self, child: WorkerProcess, boot: Part) -> None:
-        with self.lock:
-            seat, failure = child.seat, boot.failure
-            if seat.child is not child or self.ended:
+            env, version, news = caller_env.current(), process.code_version, None
+            if env is not process.env:
+                version, modules = code_versions.since(version)
+                news = codec.pack(tuple(env), PackState(remote=True)).payload, modules
+            if (news or first.spec.bulk) and not self._check_code(process, first, version):
                 return
-            if failure is not None:
-                self._retire(child, replace=False)
-                self._worker_lost(seat, failure)
-                return
-            if self.config.preload and code_versions.reloaded(child.server.code_version, child.modules):
-                child.outdated = True  # The reload came after the fork, but before we knew what it had inherited.
-            if boot.value is not None:
-                self._assigned.report(*boot.value)
-            child.ready = child.server.proven = True
-            self.roster.arrived(seat)
-            for cached in self._registered.values():
-                self._add_chore(child, cached, (None,), self._reloaded)
-            self._release(child, perf_counter())
-
-    def _reloaded(self, load: Part) -> None:
-        if isinstance(load.failure, WorkerDied):  # Leave it to the handle's own calls, or no worker would ever start.
-            with self.lock:
-                self._registered.pop(load.fn.token, None)
-
-    # Chores
-
-    def _add_chore(
-        self, child: WorkerProcess, fn: object, args: tuple[Any, ...], on_end: Callable[[Part], None]
-    ) -> None:
-        chore = Part()
-        chore.prepare(fn, args, self._chore_spec, Context())
-        chore.queue, chore.on_end = self._chore_queue, on_end
-        child.chores.append(chore)
-
-    def remember(self, cached: CachedCallable) -> None:
-        with self.lock:
-            self._registered[cached.token] = cached
-
-    def forget(self, token: int, collect: bool) -> list[concurrent.futures.Future[None]]:
-        prompt = []
-        with self.lock:
-            self._registered.pop(token, None)
-            for seat in self.seats:
-                child = seat.child
-                if child is None or child.leaving or self.ended:
-                    continue
-                child.chores = deque(job for job in child.chores if not _loads(job, token))
-                if token not in child.offered and not any(_loads(job, token) for job in child.batch):
-                    continue
-                done = promise()
-                on_end = functools.partial(self._forgotten, child, token, done)
-                self._add_chore(child, system_jobs.forget, (token, collect), on_end)
-                if self.scheduler.idle & seat.bit:
-                    self.scheduler.withdraw(seat.index)
-                    self._release(child, perf_counter())
-                    self.supervisor.rouse()
-                    prompt.append(done)
-        return prompt
-
-    def _forgotten(self, child: WorkerProcess, token: int, done: concurrent.futures.Future[None], chore: Part) -> None:
-        with self.lock:
-            child.offered.discard(token)
-            child.loaded.discard(token)
-        done.set_result(None)
-
-    def _release(self, child: WorkerProcess, now: float) -> None:
-        seat, most = child.seat, self.config.max_jobs_per_worker
-        if seat.child is child:
-            self._vacate(seat)
-        if child.leaving or self.ended:
+            if stats in self._heavy and budget != math.inf:
+                raise TooHeavy  # It probably is, and finding out would waste the whole budget.
+            builder.add(first, self._result_sizes.get(stats))
+        except BaseException as problem:
+            with self._lock:
+                if budget == math.inf:
+                    self._fail_unsent(process, first, problem)
+                    return
+                if self._current[process.slot.index] is process:
+                    self._dispatcher.take_back(process.slot)
+            # Going through a thread also keeps a long run of unpicklable jobs from recursing.
+            self._copy_threads.run(functools.partial(self._pack, (process, [first], stats), math.inf))
+            _pass_on_ctrl_c(problem)
             return
-        if child.ready and (child.server.dead or (child.jobs_done and child.worn_out) or child.jobs_done == most):
-            self._retire(child, replace=True)
-        elif child.chores:
-            chore = child.chores.popleft()
-            self._begin(seat, chore, now)
-            self._hand_over(seat, chore, now)
-        elif child.ready:
-            self._serve(seat, now)
-            if self.scheduler.idle and (self._batched or self.scheduler.ready):
-                self._steal(seat, now)
+        interruption = None
+        try:
+            for job in jobs[1:]:
+                if builder.budget < 0:
+                    break
+                builder.add(job)
+        except BaseException as problem:  # It goes back to its queue, and gets its error when it comes first.
+            interruption = problem if type(problem) is KeyboardInterrupt else None
+        with self._lock:
+            if len(builder.requests) < len(jobs):
+                self.batch_limit = len(builder.requests)
+            elif self.batch_limit < _LARGEST_BATCH:
+                self.batch_limit = min(_LARGEST_BATCH, self.batch_limit * 5 // 4 + 1)
+            if self._current[process.slot.index] is process:
+                if budget == math.inf:
+                    heavy = first in builder.pinned and builder.pinned[first].size > LOOP_BUDGET
+                    (self._heavy.add if heavy else self._heavy.discard)(process.slot.stats.of(first))
+                if self._write(process, builder, news, first) and news:
+                    process.env, process.code_version = env, version
+        if interruption is not None:
+            _pass_on_ctrl_c(interruption)
 
-    def _vacate(self, seat: ProcessSeat) -> None:
-        seat.job = seat.stopped = None
-        self._batched &= ~seat.bit
-        self._runners &= ~seat.bit
-
-    # Ending
-
-    def _retire(self, child: WorkerProcess, replace: bool) -> None:
-        """Have a child that has no job exit by itself."""
-        child.leaving = perf_counter()
-        child.jobs.close()
-        self._route(child, self.supervisor.watchlist)
-        self._unseat(child, replace)
-        self.supervisor.rouse()
-
-    def _has_callers_code(self, child: WorkerProcess, job: Job, version: int) -> bool:
+    def _check_code(self, process: WorkerProcess, job: Job, version: int) -> bool:
         """Replace a worker that has imported a module which the caller has since reloaded, and return false."""
-        group = job.spec.group
-        in_call = group is not None and group.name is not None and group.code_version != version
-        if group and in_call and (names := code_versions.reloaded(group.code_version, self._modules)):
-            raise SerializationError(
-                f"{names[0]} was reloaded during the call of {group.name}, which would have run two versions of it."
-            )
-        if version != child.code_version and code_versions.reloaded(child.code_version, child.modules):
-            child.outdated = True
-        if child.outdated and child.ready and job.spec is not self._chore_spec:
-            with self.lock:
-                if not child.buried:
-                    self._requeue_batch(child)
-                if child.seat.child is child:
-                    self._retire(child, replace=True)
-            return False
+        if (group := job.spec.group) is not None and group.name is not None and group.code_version != version:
+            group.code_version = group.code_version or version
+            if names := code_versions.reloaded(group.code_version, self._workers.modules):
+                raise SerializationError(
+                    f"{names[0]} was reloaded during the call of {group.name}, which would have run two versions of it."
+                )
+        if version == process.code_version or not code_versions.reloaded(process.code_version, process.modules):
+            return True
+        with self._lock:
+            process.obsolete = OLD_CODE
+            if self._dispatcher.is_system_job(job):
+                return True
+            if self._current[process.slot.index] is process:
+                self._workers.replace(process)
+        return False
+
+    def _write(self, process: WorkerProcess, builder: BatchBuilder, news: Any, first: Job) -> bool:
+        slot = process.slot
+        self._dispatcher.sent(slot, len(builder.requests))
+        tickets = len(slot.batch)
+        try:
+            data = marshal.dumps((process.serial, news, builder.requests[: tickets + 1]))
+            if LENGTH.size + len(data) > process.capacity:  # Writing it to the pipe could block.
+                lease = (packing := PackState()).slot(len(data))
+                builder.pin(first, packing)
+                data = marshal.dumps((lease.key, codec.write(lease, 0, data)))
+            if builder.pinned:
+                process.pinned = {job: builder.pinned[job] for job in (first, *slot.batch) if job in builder.pinned}
+                for pinned in process.pinned.values():
+                    process.introduce(pinned.leases)
+            self._pipes.route(process, mailbox_of(first))
+            if tickets:
+                process.tickets_in.write(bytes(tickets))
+            process.jobs.write(LENGTH.pack(len(data)) + data)
+            return True
+        except ConnectionError:  # The worker has died. Its exit handler queues these jobs again.
+            pass
+        except Exception as problem:
+            self._dispatcher.sent(slot, 1)
+            self._fail_unsent(process, first, problem)
+        return False
+
+    def _fail_unsent(self, process: WorkerProcess, job: Job, problem: BaseException) -> None:
+        if self._current[process.slot.index] is process and process.slot.job is job:
+            process.pinned.clear()
+            self._dispatcher.fail(process.slot, unsendable(job, problem), -1)
+            self._workers.free(process)
+
+    # Stopping
+
+    def take_back(self, slot: WorkerSlot) -> int:
+        """The worker reads a ticket before each job after the first. Those that we read instead never start."""
+        if not slot.sent_at:
+            return len(slot.batch)
+        process = self._current[slot.index]
+        count = 0 if process is None else len(process.tickets_out.read(_LARGEST_BATCH) or b"")
+        for job in list(slot.batch)[len(slot.batch) - count :] if count and process.pinned else ():
+            process.pinned.pop(job, None)
+        return count
+
+    def running(self, slot: WorkerSlot, now: float) -> tuple[Job, float] | None:
+        if slot.job is None or not slot.sent_at:
+            return None
+        process = self._current[slot.index]
+        position, started = int(process.page[RUNNING]) - process.serial, process.page[STARTED]
+        if process.idle_ticks > _STUCK_TICKS:  # Perhaps a signal has stopped it.
+            started = now - (process.idle_ticks - _STUCK_TICKS) * TICK
+        return slot.batch[position - 1] if position > 0 else slot.job, started
+
+    def ask_to_yield(self, slot: WorkerSlot) -> None:
+        self._current[slot.index].page[WANTED] = 1
+
+    def signal_stop(self, slot: WorkerSlot, job: Job) -> bool:
+        process = self._current[slot.index]
+        process.page[CANCELLED] = process.serial + len(slot.batch)
+        return job in process.pinned and bool(process.pinned[job].writable)
+
+    def _in_job(self, process: WorkerProcess) -> bool:
+        return bool(process.pid) and (process.page[STARTED] != math.inf or process.idle_ticks > _STUCK_TICKS)
+
+    def interrupt(self, slot: WorkerSlot, job: Job) -> bool:
+        if in_job := self._in_job(process := self._current[slot.index]):
+            process.interrupt()
+            if job.spec.finishes_if_cancelled and job.spec.timeout is not None:
+                self._lock.deferred.append((_log.warning, f"{label(job)} outran its timeout on {slot.name}."))
+        return in_job
+
+    def kill(self, slot: WorkerSlot) -> None:
+        if self._in_job(process := self._current[slot.index]):
+            self._workers.kill(process)
+
+    # Receiving
+
+    def _read(self, process: WorkerProcess, here: LoopMailbox | None) -> bool:
+        """Read what a worker has sent, on the loop of ``here`` if any. Returns whether there was anything."""
+        with self._lock:
+            data = None if process.state is EXITED else process.results.read(65536)
+            if not data:
+                if data is not None:  # It has died, which we will hear from its fork server.
+                    self._pipes.watch(process, None)
+                return False
+            slot, replies, answered = process.slot, [], False
+            for kind, body, start, end in process.frames(data):
+                if kind > protocol.OUTCOME:
+                    self._on_notice(process, kind, body)
+                elif (reply := self._on_reply(process, kind, body, start, end)) is not None:
+                    replies.append(reply)
+                answered |= kind <= protocol.OUTCOME
+            if answered and slot.job is None:
+                self._workers.free(process)  # Before unpacking, so that the worker is busy again meanwhile.
+            if replies:
+                self._lock.deferred.append((self._deliver, (slot, replies, here)))
         return True
 
-    def _requeue_batch(self, child: WorkerProcess) -> None:
-        """None of its jobs has begun."""
-        unstarted = list(child.batch)
-        for job in unstarted:
-            job.spec.waiting.add(job)
-        self._give_back(child, len(unstarted))
-        for job in unstarted:
-            if job.stop is not None:
-                self._turn_away(job, job.stop)
-
-    def _unseat(self, child: WorkerProcess, replace: bool) -> None:
-        seat = child.seat
-        seat.child = None
-        self._vacate(seat)
-        self.scheduler.withdraw(seat.index)
-        while child.chores:
-            chore = child.chores.pop()
-            assert isinstance(chore, Part)
-            self.lock.afterwards.append((Part.deliver, chore))
-        if replace and not self.ended:
-            seat.state = State.STARTING
-            seat.restarts += 1
-            self._start_worker(seat)
-        self._dispatch()
-
-    def _hear_child(self, child: WorkerProcess) -> None:
-        try:
-            message = protocol.receive(child.control)
-        except BlockingIOError:
-            return
-        with self.lock:
-            if message is None:
-                self.supervisor.unwatch(child.control_fd)
-                child.hung_up = True
-                if child.server.dead:
-                    self._bury(child, None)
-                elif not child.leaving:
-                    self.scheduler.withdraw(child.seat.index)
-                    child.kill()  # In case it only closed its descriptors.
-            elif message[0][0] == protocol.NUDGE:
-                self._collect(child)
-            elif _platform.has_gil():
-                self._allocate(child, *message[0][1:])
-            else:  # Without the GIL, a lease that this thread made could not be freed while it sleeps.
-                self.lock.afterwards.append(
-                    (self._copy_threads.run, functools.partial(self._allocate, child, *message[0][1:]))
-                )
-
-    def _allocate(self, child: WorkerProcess, nbytes: int, shared: int, zeroed: int) -> None:
-        with self.lock:
-            if not child.buried:
-                child.allocate(nbytes, bool(shared), bool(zeroed))
-
-    def _hear_nursery(self, server: ForkServer) -> None:
-        message = protocol.receive(server.channel)
-        if message is None:
-            self._lose_nursery(server)
-            return
-        kind, number, value, code = message[0]
-        if kind == protocol.FORKED:
-            server.unanswered -= 1
-            self._spawn_next()
-        with self.lock:
-            child = server.children[number]
-            if kind == protocol.EXITED:
-                self._bury(child, value)
-            elif value:
-                child.pid, server.forked = value, True
-                if child.leaving and child.batch:  # It was to be killed before we knew how.
-                    child.kill()
-            else:
-                self._bury(child, None, PoolError(f"Could not fork a worker process: {os.strerror(code)}"))
-
-    def _lose_nursery(self, server: ForkServer) -> None:
-        """Its workers finish the jobs in hand. Then they are replaced, as nobody could say how they ended."""
-        self.supervisor.unwatch(server.fd)
-        if server is self._server:
-            self._server = None
+    def _on_notice(self, process: WorkerProcess, kind: int, body: bytes) -> None:
+        if kind == protocol.HOLDINGS:
+            process.update_holdings(marshal.loads(body))
+        elif kind == protocol.IMPORTED:
+            process.modules.update(names := marshal.loads(body))
+            self._workers.modules.update(names)
         else:
-            self._old_nurseries.remove(server)
-        while self._unspawned:
-            self._spawn_next()
-        with self.lock:  # First, so that no job goes to one of them once the template's pid has gone.
-            server.dead = True
-            for child in list(server.children.values()):
-                if child.ready and child.pid and not (child.batch or child.leaving or child.hung_up):
-                    self._retire(child, replace=True)
-        exitcode = server.end(_EXIT_PATIENCE)
-        with self.lock:
-            for child in list(server.children.values()):
-                if child.hung_up or not child.pid:
-                    self._bury(child, None if child.pid else exitcode)
+            job = process.slot.job if self._current[process.slot.index] is process else None
+            self._lock.deferred.append((relay, (kind, body, None if job is None else job.context)))
 
-    def _bury(self, child: WorkerProcess, exitcode: int | None, error: PoolError | None = None) -> None:
-        """Settle what a dead child leaves: the job that it ran fails, and all others are queued again."""
-        seat, now = child.seat, perf_counter()
-        child.leaving = child.leaving or now
-        while self._collect(child):
-            pass
-        seated = seat.child is child
-        self._take_back(child)
-        culprit = None
-        if child.batch:
-            job = child.batch[0]
-            began = child.page[RUNNING] == child.serial
-            if began or job.stop is not None or job.spec is self._chore_spec or self.ended:
-                culprit = job
-                job.error = _death(child, exitcode, f"while running {label(job)}. The job was not retried")
-                job.failed_at(int(child.page[protocol.ITEM]) if began else -1)
-                self._end_first(child, now)
-            self._requeue_batch(child)
-        self._route(child, None)
-        self.supervisor.unwatch(child.control_fd)
-        del self.supervisor.handlers[child.results_fd], self._by_fd[child.results_fd]
-        del child.server.children[child.number]
-        child.close()
-        if not seated:
-            return
-        died_young = not child.ready or (culprit is None and not child.jobs_done and now - child.born < 1)
-        seat.strikes = seat.strikes + 1 if died_young else 0
-        # Only a kill from outside says nothing about the next start.
-        hopeful = seat.strikes < _STRIKES and (child.ready or (error is None and exitcode in (None, -signal.SIGKILL)))
-        self._unseat(child, replace=hopeful)
-        if not hopeful:
-            seat.strikes = 0
-            if child.ready:
-                self._worker_lost(seat, None)
+    def _on_reply(self, process: WorkerProcess, kind: int, body: bytes, start: float, end: float) -> _Reply | None:
+        """Note a worker's answer for its slot's job. Returns it, unless it is a runner's and has been dealt with."""
+        slot, dispatcher = process.slot, self._dispatcher
+        job: Any = slot.job
+        reply, group, stats = _Reply(job, body, start, end), job.spec.group, slot.stats.of(job)
+        own = group is not None and group.name is None  # The pool's own jobs do not wear a worker out.
+        succeeded, sizes = True, None
+        if kind == protocol.OUTCOME:
+            outcome = Outcome._make(marshal.loads(body))
+            reply.payload, reply.leases = outcome.payload, codec.hold(outcome.payload)  # Before the worker's hold ends.
+            process.update_holdings(outcome.holdings)
+            succeeded, sizes = outcome.succeeded, outcome.sizes
+            if not succeeded:
+                job.failed_at(int(outcome.item))
+            if outcome.replace and (process.jobs_done or not own):
+                process.obsolete = outcome.replace
+                dispatcher.take_back(slot)
+        if process.pinned or sizes:
+            pinned = process.pinned.pop(job, None)
+            if group is not None:
+                group.weight = sum(sizes or ()) + (pinned.size if pinned else 0)
+        if sizes and not own:  # Only the first job of a batch is lent slots for its result.
+            self._result_sizes[stats], stats.cost = sizes, math.inf
+        else:
+            self._result_sizes.pop(stats, None)
+            stats.observe(end - start)
+        if type(job.fn) is CachedCallable and job.fn.keep:
+            self._workers.loader.note_reply(process, job.fn, succeeded and job.stop is None)
+        process.serial += 1
+        process.idle_ticks = 0
+        dispatcher.advance(slot)
+        if job.spec.runner and succeeded:  # If it has yielded, it must be queued before its worker chooses again.
+            if not dispatcher.finish(slot, job, *read_reply(job, reply.payload), start, end):
+                return None
+            reply.payload = None  # type: ignore[assignment]
+        process.jobs_done += not own
+        if process.jobs_done == self._most_jobs:
+            process.obsolete = "it has reached max_jobs_per_worker"
+        return reply
+
+    def _deliver(self, batch: tuple[WorkerSlot, list[_Reply], LoopMailbox | None], budget: float = LOOP_BUDGET) -> None:
+        slot, replies, here = batch
+        for reply in replies:
+            job = reply.job
+            if reply.leases and codec.pickle_length(reply.payload) > budget:
+                self._copy_threads.run(functools.partial(self._deliver, (slot, [reply], None), math.inf))
+                continue
+            if reply.payload is not None:
+                value, error = read_reply(job, reply.payload)
+                with self._lock:
+                    self._dispatcher.finish(slot, job, value, error, reply.start, reply.end)
+            if job.queue.owner is here:
+                job.deliver()
             else:
-                self._worker_lost(
-                    seat, error or _death(child, exitcode, "while starting, in `preload` or `initializer`")
-                )
+                post(job)
 
-    def tick(self, now: float) -> bool:
-        for server in [server for server in self._old_nurseries if not server.children]:
-            self._lose_nursery(server)
-        with self.lock:
-            leavers = [child for child in self._by_fd.values() if child.leaving]
-            for child in leavers:
-                if now - child.leaving > _EXIT_PATIENCE:
-                    child.kill()
-            return super().tick(now) or bool(leavers)
+    # The workers' lives
 
-    def end(self) -> None:
-        """Runs on the supervisor's thread, after its last round."""
-        with self.lock:
-            self.refuse_jobs()
-            for child in list(self._by_fd.values()):
-                if child.batch or not child.ready:
-                    child.kill()
-                elif not child.leaving:
-                    self._retire(child, replace=False)
-        deadline = perf_counter() + _EXIT_PATIENCE
-        while any(child.pid for child in self._by_fd.values()) and (left := deadline - perf_counter()) > 0:
-            self.supervisor.serve(left)
-        for server in filter(None, (self._server, *self._old_nurseries)):
-            self.supervisor.unwatch(server.fd)
-            # A template that has never forked may be stuck in an import, and has nothing to clean up.
-            server.end(_EXIT_PATIENCE if server.forked else 0.05)
-        with self.lock:
-            for child in list(self._by_fd.values()):
-                if child.server is not self._server:
-                    child.kill()
-                self._bury(child, -signal.SIGKILL)
-        self._copy_threads.close()
-        super().end()
+    def start(self, slot: WorkerSlot) -> None:
+        self._workers.start(slot)
+
+    def add_loop(self, mailbox: LoopMailbox) -> None:
+        self._pipes.add_loop(mailbox)
+
+    def remove_loop(self, mailbox: LoopMailbox) -> None:
+        self._pipes.remove_loop(mailbox)
+
+    def remember(self, cached: CachedCallable) -> None:
+        self._workers.loader.remember(cached)
+
+    def forget(self, token: int, collect: bool) -> list[Future[None]]:
+        return self._workers.loader.forget(token, collect)
+
+    def tick(self, now: float, busy: bool) -> bool:
+        with self._lock:
+            self._pipes.tick()
+            # Ticks are counted, and not seconds, as we may have been kept waiting ourselves with its answer unread.
+            for process in filter(None, self._current):
+                outside = process.slot.job is not None and process.slot.sent_at and process.page[STARTED] == math.inf
+                process.idle_ticks = process.idle_ticks + 1 if outside else 0
+        return self._workers.tick(now) or busy
+
+    def close(self) -> None:
+        try:
+            self._workers.close()
+        finally:
+            self._copy_threads.close()
 
 
-def _loads(job: Job, token: int) -> bool:
-    return type(job.fn) is CachedCallable and job.fn.token == token
-
-
-def _death(child: WorkerProcess, exitcode: int | None, when: str) -> WorkerDied:
-    advice = ""
-    if exitcode is None:
-        how = "ended"
-    elif exitcode >= 0:
-        how = f"exited with status {exitcode}"
-    else:
-        how = f"got {next((known.name for known in signal.Signals if known == -exitcode), f'signal {-exitcode}')}"
-        advice = " Check for an out-of-memory kill." if exitcode == -signal.SIGKILL else ""
-    pid = child.pid or child.server.process.pid
-    return WorkerDied(f"pid {pid} {how} {when}.{advice}", pid, exitcode)
+def _pass_on_ctrl_c(problem: BaseException) -> None:
+    if type(problem) is KeyboardInterrupt and threading.current_thread() is threading.main_thread():
+        raise problem

@@ -8,7 +8,9 @@ import queue
 import threading
 from collections.abc import Callable
 
-# Seconds that an idle courier stays. Without the GIL, what a sleeping thread made is not freed until it wakes or ends.
+from ... import _locks
+
+# Seconds that an idle thread stays. Without the GIL, what a sleeping thread made is not freed until it wakes or ends.
 _LINGER = 1.0
 
 
@@ -18,7 +20,7 @@ class CopyThreads:
     def __init__(self, name: str, most: int) -> None:
         self._name, self._most = name, most
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
+        self._lock = _locks.new()
         self._threads: list[threading.Thread] = []  # Under self._lock.
         self._unfinished = 0  # Under self._lock.
         self._closed = False  # Under self._lock.
@@ -26,7 +28,7 @@ class CopyThreads:
     def run(self, task: Callable[[], None]) -> None:
         with self._lock:
             if not self._closed and self._unfinished >= len(self._threads) < self._most:
-                thread = threading.Thread(target=self._serve, name=f"{self._name}-courier", daemon=True)
+                thread = threading.Thread(target=self._serve, name=f"{self._name}-copy", daemon=True)
                 with contextlib.suppress(RuntimeError):  # The system has no thread to spare. Late beats never.
                     thread.start()
                     self._threads.append(thread)
@@ -41,7 +43,7 @@ class CopyThreads:
             try:
                 task()
             except BaseException:
-                logging.getLogger("aiopool").exception("Error on a courier's thread")
+                logging.getLogger("aiopool").exception("Error on a copy thread")
             del task
             with self._lock:
                 self._unfinished -= 1

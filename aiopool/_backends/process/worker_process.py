@@ -1,16 +1,16 @@
-"""The pool's end of one worker process: its descriptors, its batch, and the memory that it holds."""
+"""The pool's end of one worker process: its state, its descriptors, and the memory that it holds."""
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import errno
 import itertools
 import os
 import socket
-from collections import deque
 from collections.abc import Iterable, Iterator
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ... import _platform
 from ..._core.jobs import Job
@@ -20,62 +20,47 @@ from ..._shm import heap, segments
 from ..._shm.segments import Lease
 from ..._worker import protocol
 from ..._worker.protocol import FRAME
-
-if TYPE_CHECKING:
-    from .fork_server import ForkServer
+from ..requests import PinnedBuffers
+from .fork_server import ForkServer
 
 _numbers = itertools.count(1)
 
 
-class PinnedBuffers:
-    """What a job that has been sent keeps in place until it ends."""
-
-    __slots__ = ("leases", "size", "writable")
-
-    def __init__(self) -> None:
-        self.leases: list[Lease] = []
-        self.size = 0
-        self.writable = False
+class ProcessState(enum.Enum):
+    ALIVE = enum.auto()
+    EXITING = enum.auto()  # It has been asked to exit, or killed. It gets no more jobs.
+    EXITED = enum.auto()  # Its descriptors are closed.
 
 
-class ProcessSeat(WorkerSlot):
-    def __init__(self, index: int) -> None:
-        super().__init__("process", index)
-        self.child: WorkerProcess | None = None
-        self.strikes = 0  # Workers in a row that died before they had done anything.
+ALIVE, EXITING, EXITED = ProcessState
 
 
 class WorkerProcess:
-    """Every field is under the engine's lock."""
+    """Every field is under the dispatcher's lock. Only its own methods change its state."""
 
-    def __init__(self, seat: ProcessSeat, server: ForkServer) -> None:
-        self.seat, self.server = seat, server
+    def __init__(self, slot: WorkerSlot, server: ForkServer) -> None:
+        self.slot, self.server = slot, server
         self.number = next(_numbers)
-        self.pid = 0
-        self.born = perf_counter()
-        self.ready = False  # Its initializer has returned.
-        self.leaving = 0.0  # When it was retired or killed. It gets no more jobs.
+        self.pid = 0  # Until its server has reported the fork.
+        self.state = ALIVE
+        self.since = self.born = perf_counter()  # When it entered that state.
+        self.booted = False  # Its initializer has returned.
         self.hung_up = False  # Its socket has ended.
-        self.buried = False
-        self.worn_out = False  # It has asked to be replaced.
-        self.outdated = False  # It has imported a module that the caller has since reloaded.
+        self.obsolete = ""  # Why it is to be replaced before its next job.
         self.jobs_done = 0
 
-        self.batch: deque[Job] = deque()  # Unanswered jobs. All but the first of a batch need a ticket to start.
-        self.serial = 1  # Of batch[0].
+        self.serial = 1  # Of the slot's job.
         self.next_serial = 1
-        self.sent_at = 0.0  # 0 while the batch is being packed.
-        self.expected = 0.0  # Seconds that the batch should take.
-        self.cargo: dict[Job, PinnedBuffers] = {}
-        self.chores: deque[Job] = deque()  # The pool's own jobs, which go before all others.
+        self.idle_ticks = 0  # How many in a row have found it outside a job although it has one.
+        self.pinned: dict[Job, PinnedBuffers] = {}
 
         self.env: CallerEnv | None = None  # What it was last told.
         self.code_version = server.code_version  # That of the modules that it has been told of.
         self.modules: set[str] = set()  # Those that it has imported.
-        self.offered: set[int] = set()  # Residents that it may have.
-        self.loaded: set[int] = set()  # Residents that it is known to have.
-        self.held: dict[int, Lease] = {}  # Slots of which it has a view.
+        self.offered: set[int] = set()  # Tokens of the cached callables that it may have.
+        self.loaded: set[int] = set()  # Those that it is known to have.
         self.watchlist: _platform.Watchlist | None = None  # Where its result pipe is watched.
+        self._held: dict[int, Lease] = {}  # Slots of which it has a view.
         self._arenas: set[int] = set()
         self._unread = bytearray()  # The start of a frame.
         self._needed = 0  # Its whole length, if that is known.
@@ -95,24 +80,35 @@ class WorkerProcess:
             memoryview(page).cast("B")[: protocol.PAGE_BYTES] = bytes(protocol.PAGE_BYTES)
             self.page = memoryview(page).cast("B").cast("d")
             self._grant(page, True)
-            server.fork(self, [end.fileno() for end in (jobs, self.tickets_out, lifeline, results, control)])
+            ends = jobs, self.tickets_out, lifeline, results, control
+            server.fork(self.number, slot.index, [end.fileno() for end in ends])
             # We keep the job pipe's read end, so that writing to a dead worker cannot raise SIGPIPE here.
             for end in lifeline, results, control:
                 end.close()
             self._resources = opened.pop_all()
 
-    def close(self) -> None:
-        """Let go of everything. On Linux, the end of the lifeline kills whatever is left of its process group."""
-        self.buried = True
-        self._resources.close()
-        self.page = memoryview(bytes(protocol.PAGE_BYTES)).cast("d")
-        self.held.clear()
-        self.cargo.clear()
+    def ask_to_exit(self) -> None:
+        """It exits once it has read to the end of its job pipe."""
+        self.mark_exiting()
+        self.jobs.close()
 
     def kill(self) -> None:
-        self.leaving = self.leaving or perf_counter()
-        if self.pid and not self.buried:
+        self.mark_exiting()
+        if self.pid and self.state is EXITING:
             _platform.kill_group(self.pid)
+
+    def mark_exiting(self) -> None:
+        if self.state is ALIVE:
+            self.state, self.since = EXITING, perf_counter()
+
+    def mark_exited(self) -> None:
+        """Let go of everything. On Linux, the end of the lifeline kills whatever is left of its process group."""
+        assert self.state is EXITING
+        self.state = EXITED
+        self._resources.close()
+        self.page = memoryview(bytes(protocol.PAGE_BYTES)).cast("d")
+        self._held.clear()
+        self.pinned.clear()
 
     def interrupt(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -139,15 +135,15 @@ class WorkerProcess:
 
     def _grant(self, lease: Lease, warm: bool) -> None:
         self.introduce([lease])
-        self.held[lease.key] = lease
+        self._held[lease.key] = lease
         protocol.send(self.control, protocol.GRANTED, lease.key, warm)
 
     def update_holdings(self, changes: list[tuple[int, bool]]) -> None:
         for key, kept in changes:
             if kept:
-                self.held[key] = segments.held(key)
+                self._held[key] = segments.held(key)
             else:
-                del self.held[key]
+                del self._held[key]
 
     def frames(self, data: bytes) -> Iterator[tuple[int, Any, float, float]]:
         """Yield the kind, body, start and end of each frame that ``data`` completes."""
