@@ -50,11 +50,11 @@ async def test_closing_cancels_a_job_that_a_thread_is_just_taking_up(make_pool, 
         first.hold()
         sys.setprofile(pause_after_claim)
 
-    before, missed = pool.submit(arm), pool.submit(until_cancelled, second)
+    _, missed = pool.submit(arm), pool.submit(until_cancelled, second)
     first.open()
     await until(claimed.is_set)
     closing = asyncio.create_task(pool.aclose(cancel=True))
-    await until(before.done)
+    await asyncio.sleep(0)
     resume.set()
     await closing
     assert missed.cancelled()
