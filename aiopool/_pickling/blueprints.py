@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from . import copies, enums, functions, hints, markers, modules, reducers, singletons
+from . import copies, enums, functions, hints, markers, modules, stateful
 
 _reduce = cloudpickle.Pickler(io.BytesIO()).reducer_override
 
@@ -104,7 +104,7 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, FunctionType):
             self._pin(obj)
             self.methods.append(obj)
-        elif (singleton := singletons.reduce_singleton(obj)) is not NotImplemented:
+        elif (singleton := markers.reduce_singleton(obj)) is not NotImplemented:
             return singleton
         elif _has_a_life_of_its_own(obj):
             raise _Changeable
@@ -136,7 +136,7 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
 def _has_a_life_of_its_own(value: Any) -> bool:
     """Return whether something that a class refers to may change, or may be compared by identity with a global."""
     kind = type(value)
-    if reducers.is_special(kind) or (kind.__module__ != "dataclasses" and markers.is_marker_class(kind)):
+    if stateful.reducer_for(kind) or (kind.__module__ != "dataclasses" and markers.is_marker_class(kind)):
         return True
     if kind is MethodType or kind is BuiltinFunctionType:
         return not (value.__self__ is None or isinstance(value.__self__, ModuleType | type))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, cast
 
-from . import functions, identities, modules
+from . import functions, modules
 from .pack_state import PackState
 
 _MOST_KEPT = 128  # Caches in a worker. A guess at more than a script has; it bounds those that are made on the fly.
@@ -65,7 +65,7 @@ def reduce_cached(wrapper: Any, packing: PackState) -> Any:
         original = _tokens.get(wrapper) if packing.reply else None
         return _returned, (original, wrapper.cache_parameters()), state, None, None, _fill
     if wrapper not in _clears:
-        token = _tokens[wrapper] = identities.process(), next(_serial)
+        token = _tokens[wrapper] = modules.process, next(_serial)
         _originals[token] = wrapper
         clear = _clears[wrapper] = _Clear(wrapper)
         own = vars(wrapper).get("cache_clear")

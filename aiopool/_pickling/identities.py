@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 import pickle
 import sys
 import weakref
@@ -18,31 +17,16 @@ from .pack_state import PackState
 
 _Token = tuple[bytes, int]  # The process that first sent the object, and a serial number.
 
-_me = os.urandom(8)
 _serial = itertools.count()
 _tokens: weakref.WeakKeyDictionary[type, _Token] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[_Token, type] = weakref.WeakValueDictionary()
-
-
-def _become_another_process() -> None:
-    global _me
-    _me = os.urandom(8)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_become_another_process)
-
-
-def process() -> bytes:
-    """Return what tells this process from every other."""
-    return _me
 
 
 def reduce_class(cls: type, packing: PackState) -> Any:
     if modules.has_name(cls):
         return NotImplemented
     token = _tokens.get(cls)
-    if token is not None and packing.reply and token[0] != _me:
+    if token is not None and packing.reply and token[0] != modules.process:
         return _known_class, (token, cls.__qualname__)
     blueprints = _blueprints()
     if cls.__module__ != "builtins":
@@ -89,7 +73,7 @@ def _blueprints() -> Any:
 
 
 def _token(cls: type) -> _Token:
-    token = _tokens.setdefault(cls, (_me, next(_serial)))
+    token = _tokens.setdefault(cls, (modules.process, next(_serial)))
     _classes[token] = cls
     return token
 
@@ -143,7 +127,7 @@ def _locate(variable: ContextVar[Any]) -> Any:
 
 
 def _describe(variable: ContextVar[Any]) -> Any:
-    token = _me, next(_serial)
+    token = modules.process, next(_serial)
     _variables[token] = variable
     try:
         default = {"default": Context().run(variable.get)}

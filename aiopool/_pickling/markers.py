@@ -1,4 +1,7 @@
-"""Keeps the identity of a marker such as ``UNSET = object()``. A copy of one would be mistaken for a value."""
+"""Keeps the identity of a marker such as ``UNSET = object()``. A copy of one would be mistaken for a value.
+
+The global random generators go by name too, as a copy of one would repeat its numbers on every call.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from collections.abc import Iterator
 from types import FunctionType, MemberDescriptorType
 from typing import Any
 
-from . import functions, identities, modules
+from . import functions, modules
 from .pack_state import PackState
 
 _MARKER_NAME = re.compile("sentinel|marker|missing|unset|undefined|not_?(set|given)|no_?(default|value)", re.I)
@@ -24,6 +27,28 @@ _LOOKED = -1  # The key in a packing's memo that says that the index is up to da
 _Place = tuple[str, str]  # A module, and the name of a global.
 _Token = tuple[bytes, _Place, int]  # The process that has the original, where, and a serial number.
 _State = dict[str, Any]
+
+# Objects of which each process has its own, by the module of their class, which also holds them.
+SINGLETONS = {
+    "random": ("_inst",),
+    "numpy.random.mtrand": ("_rand",),
+    "dataclasses": ("MISSING", "KW_ONLY", "_HAS_DEFAULT_FACTORY"),
+}
+
+
+def reducer_for(cls: type) -> Any:
+    """Return the reducer for a class whose instances may be markers or singletons, or ``None``."""
+    if str(cls.__module__) in SINGLETONS:
+        return reduce_singleton
+    return reduce_marker if is_marker_class(cls) else None
+
+
+def reduce_singleton(value: object, packing: object = None) -> Any:
+    module = str(type(value).__module__)
+    for name in SINGLETONS.get(module, ()):
+        if getattr(sys.modules[module], name, None) is value:
+            return functions.at_address, (f"{module}:{name}",)
+    return NotImplemented
 
 
 def _is_named_so(cls: type) -> bool:
@@ -148,7 +173,7 @@ def _hold(token: _Token, value: object) -> _Token:
 
 def reduce_marker(value: object, packing: PackState) -> Any:
     token = _tokens.get(id(value))
-    if token is not None and token[0] == identities.process() and _at(token[1]) is not value:
+    if token is not None and token[0] == modules.process and _at(token[1]) is not value:
         token = None
     place = None if token else _place_of(value)
     if not token and (place is None or place[0] == "__main__") and _LOOKED not in packing.memo:
@@ -160,7 +185,7 @@ def reduce_marker(value: object, packing: PackState) -> Any:
     if place is not None:
         if modules.importable(place[0]):
             return _import, (place, type(value), state, packing.reply)
-        token = _hold((identities.process(), place, next(_serial)), value)
+        token = _hold((modules.process, place, next(_serial)), value)
     return _adopt, (token, type(value), state)
 
 
@@ -187,6 +212,6 @@ def _adopt(token: _Token, cls: type, state: _State) -> object:
     known, value = _held.get(token[:2], (None, None))
     if known != token or not _matches(value, cls, state):
         value = _copy(cls, state)
-        if token[0] != identities.process() and (known is None or known <= token):
+        if token[0] != modules.process and (known is None or known <= token):
             _hold(token, value)
     return value

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import os
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -21,6 +22,10 @@ importing: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
 on_forget: list[Callable[[], object]] = []  # Each drops something that was worked out from the verdicts.
 registry_seen: set[str] = set()  # cloudpickle's registry of modules to pickle by value, as we last saw it.
 _registered_by_us: set[str] = set()
+
+process = os.urandom(8)  # Tells this process from every other, on any machine.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: globals().update(process=os.urandom(8)))
 
 
 def in_worker() -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copyreg
 import enum
 import functools
-import importlib
 import sys
 import weakref
 from collections.abc import Callable
@@ -21,14 +20,13 @@ from . import (
     enums,
     exceptions,
     functions,
-    generators,
     hints,
     identities,
     instances,
+    markers,
     modules,
-    refusals,
     shared_globals,
-    singletons,
+    stateful,
 )
 from .pack_state import PackState
 
@@ -74,7 +72,7 @@ _FAMILIES: list[tuple[type, Reducer]] = [
 
 
 def teach(cls: type, reducer: Reducer) -> None:
-    """Give one of our own classes a reducer that sees the packing."""
+    """Give one of our own classes a reducer that is given the `PackState` too."""
     _FAMILIES.append((cls, reducer))
 
 
@@ -96,10 +94,6 @@ def _builtin_address(fn: BuiltinFunctionType) -> str | None:
     return f"{fn.__module__}:{fn.__name__}" if found else None
 
 
-def _borrow(reducer: Callable[[Any], Any], obj: object, packing: PackState) -> Any:
-    return reducer(obj)
-
-
 def _first_of(first: Reducer, second: Reducer, obj: object, packing: PackState) -> Any:
     reduced = first(obj, packing)
     return second(obj, packing) if reduced is NotImplemented else reduced
@@ -111,56 +105,20 @@ def _registered(obj: object, packing: PackState) -> Any:
     return NotImplemented if reducer is None else reducer(obj)
 
 
-def _check_file(file: Any, packing: PackState) -> Any:
-    refusals.check_file(file)
-    return NotImplemented
-
-
-# By the module and name of a class that we do not import, or of a base: our module that has its reducer, and its name.
-_FOREIGN = {
-    ("numpy", "ndarray"): ("arrays", "reduce_array"),
-    ("numpy", "void"): ("arrays", "reduce_row"),
-    ("torch", "Tensor"): ("tensors", "reduce_tensor"),
-    ("torch.storage", "TypedStorage"): ("tensors", "reduce_storage"),
-    ("torch.storage", "UntypedStorage"): ("tensors", "reduce_storage"),
-    ("multiprocessing.managers", "BaseProxy"): ("proxies", "reduce_proxy"),
-}
-
-
-def _lineage(cls: type) -> list[tuple[str, str]]:
-    return [(str(base.__module__), base.__name__) for base in cls.__mro__]
-
-
-def _stateful(cls: type) -> Reducer | None:
-    """Return the reducer of a class whose instances must be looked at on every call."""
-    for name in _lineage(cls):
-        if name in generators.KINDS:
-            return functools.partial(generators.reduce_generator, name)
-        if name in _FOREIGN:
-            with late:
-                module = importlib.import_module(f"{__package__}.{_FOREIGN[name][0]}")
-            return getattr(module, _FOREIGN[name][1])  # type: ignore[no-any-return]
-    return refusals.reducer_for(cls) or (_check_file if any(cls is file for file in refusals.FILES) else None)
-
-
-def is_special(cls: type) -> bool:
-    """Return whether a class's instances can only be sent by our own pickler."""
-    return _stateful(cls) is not None
-
-
 def choose(cls: type) -> Reducer | None:
     hashable = type(cls).__hash__ is not None  # A metaclass can see to it that a class is not.
-    options = [singletons.reducer_for(cls), _stateful(cls)]
+    options = [markers.reducer_for(cls), stateful.reducer_for(cls)]
     options.append(next((reducer for family, reducer in _FAMILIES if issubclass(cls, family)), None))
     if not any(options[2:]) and cls is not BuiltinFunctionType and modules.is_standard(cls.__module__):
         with late:
             import cloudpickle  # It knows some of Python's own types. For why it is late, see `protocol.INHERITED`.
 
         if hashable and cls in cloudpickle.Pickler.dispatch_table:
-            options.append(functools.partial(_borrow, cloudpickle.Pickler.dispatch_table[cls]))
+            theirs = cloudpickle.Pickler.dispatch_table[cls]
+            options.append(lambda obj, packing: theirs(obj))
     if not any(options):
         options.append(instances.reducer_for(cls))
-    if any(options) and hashable and cls not in (FunctionType, type) and _lineage(cls)[0] not in _FOREIGN:
+    if any(options) and hashable and cls not in (FunctionType, type) and stateful.name_of(cls) not in stateful.FOREIGN:
         options.insert(0, _registered)
     reducer = None
     for option in filter(None, reversed(options)):

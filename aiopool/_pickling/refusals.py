@@ -43,7 +43,7 @@ _REASONS = {
     for name in names.split()
 }
 _FINE_AS_RESULTS = ("Response", "BackgroundTask")  # A handler may make these for the server.
-FILES = io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper
+_FILES = io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper
 _HOOKS = "__reduce__", "__reduce_ex__", "__getstate__"
 
 
@@ -54,6 +54,8 @@ def _refusal(value: object, reason: str) -> TypeError:
 
 def reducer_for(cls: type) -> Callable[[Any, PackState], Any] | None:
     """Return a reducer that refuses a class's instances, unless a subclass has said how they are to be pickled."""
+    if any(cls is file for file in _FILES):
+        return _check_file
     for base in cls.__mro__:
         if (reason := _REASONS.get((str(base.__module__).partition(".")[0], base.__name__))) is not None:
             break
@@ -70,11 +72,12 @@ def reducer_for(cls: type) -> Callable[[Any, PackState], Any] | None:
     return refuse
 
 
-def check_file(file: io.IOBase) -> None:
+def _check_file(file: io.IOBase, packing: PackState) -> Any:
     """Refuse an open file, unless a copy of its text will do, or it is a standard stream."""
     if file is sys.stdout or file is sys.stderr or file.closed:
-        return
+        return NotImplemented
     if file.writable():
         raise _refusal(file, f"it is open for writing, and {_FILE}")
     if not file.seekable():
         raise _refusal(file, _CHANNEL)
+    return NotImplemented

@@ -11,9 +11,9 @@ from pathlib import Path
 import aiopool
 
 from . import _target
-from ._compare import DEFAULT_SECONDS, compare
+from ._compare import DEFAULT_SECONDS, Comparison, compare
 from ._info import info
-from ._results import Comparison, TargetError
+from ._results import TargetError
 
 
 def _count(text: str) -> int:

@@ -3,9 +3,11 @@
 import inspect
 import math
 import numbers
+import os
+import textwrap
 from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -16,12 +18,71 @@ from .._platform import usable_cpus
 from . import _candidates
 from ._advice import recommend
 from ._candidates import Candidate, Work
-from ._results import Comparison, Measurement, TargetError
+from ._results import Measurement, Recommendation, TargetError
 from .timing import LoopLag, interleave, median, percentile
+from .units import quantity
 
 DEFAULT_SECONDS = 10.0
 _ROUNDS = 5
 _MAX_SAMPLES = 20_000  # For each turn. A tiny function makes millions, which change no percentile.
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The result of `compare`. Print it for the table. The first measurement is the serial one."""
+
+    target: str
+    total: int | None
+    concurrency: int
+    measurements: list[Measurement]
+    recommended: Recommendation
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return every field, as data that ``json.dump`` takes."""
+        return asdict(self)
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw scaling and latency into an image file, whose suffix gives the format.
+
+        Raises:
+            ImportError: matplotlib, the ``plot`` extra, is not installed.
+        """
+        from ._plot import draw
+
+        draw(self.title, self.measurements, path)
+
+    @property
+    def title(self) -> str:
+        """What was measured, in a line."""
+        over = "" if self.total is None else f" over range({self.total:,})"
+        return f"{self.target}{over}, {self.concurrency} {'call' if self.concurrency == 1 else 'calls'} in flight"
+
+    def __str__(self) -> str:
+        notes = dict.fromkeys(f"{m.label} failed: {m.error}" for m in self.measurements if m.error)
+        if self.total is not None and any(m.backend == "process" and not m.error for m in self.measurements):
+            notes["Processes work on copies: what the function writes to anything but a shared array is lost."] = None
+        advice = self.recommended
+        paragraphs = [
+            self.title,
+            self._table(),
+            *notes,
+            f"Recommended: {advice.backend}.\n{advice.reason}",
+            textwrap.indent(advice.code, "    "),
+        ]
+        return "\n\n".join(paragraphs)
+
+    def _table(self) -> str:
+        rows = [["", "workers", "block size", "calls/s", "speed-up", "p50", "p99", "loop lag p99"]]
+        for m in self.measurements:
+            if not m.error:
+                block = "auto" if m.block_size is None else f"{m.block_size:,}"
+                rates = quantity(m.throughput, ""), f"{m.throughput / self.measurements[0].throughput:.2f}x"
+                times = (quantity(time, "s") for time in (m.p50, m.p99, m.loop_lag_p99))
+                rows.append([m.label, str(m.workers), block, *rates, *times])
+        if self.total is None:
+            rows = [row[:2] + row[3:] for row in rows]
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows)
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]

@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from ._results import Measurement
 from .units import quantity
 
 try:
@@ -13,14 +13,11 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("a plot needs matplotlib, which is aiopool's `plot` extra: pip install matplotlib") from error
 
-if TYPE_CHECKING:
-    from ._results import Measurement
-
 FORMATS = sorted(FigureCanvasBase.get_supported_filetypes())
 _COLOURS = {"inline": "#666666", "thread": "#2a6fb0", "process": "#d9730d"}
 
 
-def draw(title: str, measurements: "Sequence[Measurement]", path: str | os.PathLike[str]) -> None:
+def draw(title: str, measurements: Sequence[Measurement], path: str | os.PathLike[str]) -> None:
     working = [m for m in measurements if not m.error]
     swept = [m for m in working if m.runner == "aiopool" and m.block_size is not None]
     main = [m for m in working if m not in swept]
@@ -38,7 +35,7 @@ def draw(title: str, measurements: "Sequence[Measurement]", path: str | os.PathL
     figure.savefig(path, dpi=120)
 
 
-def _scaling(axes: Axes, measurements: "list[Measurement]") -> None:
+def _scaling(axes: Axes, measurements: list[Measurement]) -> None:
     serial, *pooled = measurements
     for label in dict.fromkeys(m.label for m in pooled):
         line = [m for m in pooled if m.label == label]
@@ -51,21 +48,14 @@ def _scaling(axes: Axes, measurements: "list[Measurement]") -> None:
     _throughput_axis(axes, measurements)
 
 
-def _latency(axes: Axes, measurements: "list[Measurement]") -> None:
+def _latency(axes: Axes, measurements: list[Measurement]) -> None:
     rows = range(len(measurements))
     p50, p99 = [m.p50 for m in measurements], [m.p99 for m in measurements]
     axes.hlines(rows, p50, p99, color="#bbbbbb")
     axes.plot(p50, rows, "o", color="#222222", label="call p50")
     axes.plot(p99, rows, "o", color="#222222", fillstyle="none", label="call p99")
-    axes.plot(
-        [max(m.loop_lag_p99, 1e-6) for m in measurements],
-        rows,
-        "|",
-        color="#c0392b",
-        ms=14,
-        mew=2,
-        label="loop lag p99",
-    )
+    lags = [max(m.loop_lag_p99, 1e-6) for m in measurements]
+    axes.plot(lags, rows, "|", color="#c0392b", ms=14, mew=2, label="loop lag p99")
     axes.set_yticks(rows, [m.label if m.runner == "serial" else f"{m.label} x{m.workers}" for m in measurements])
     axes.set(title="Latency (lower is better)", xscale="log", xlabel="time, log scale")
     low, high = axes.get_xlim()
@@ -77,7 +67,7 @@ def _latency(axes: Axes, measurements: "list[Measurement]") -> None:
     axes.grid(axis="x", color="#eeeeee")
 
 
-def _block_sizes(axes: Axes, swept: "list[Measurement]", main: "list[Measurement]") -> None:
+def _block_sizes(axes: Axes, swept: list[Measurement], main: list[Measurement]) -> None:
     automatic = [m for m in main if m.runner == "aiopool" and m.workers == swept[0].workers]
     for auto in automatic:
         line, colour = [m for m in swept if m.backend == auto.backend], _COLOURS[auto.backend]
@@ -88,6 +78,6 @@ def _block_sizes(axes: Axes, swept: "list[Measurement]", main: "list[Measurement
     _throughput_axis(axes, swept + automatic)
 
 
-def _throughput_axis(axes: Axes, measurements: "list[Measurement]") -> None:
+def _throughput_axis(axes: Axes, measurements: list[Measurement]) -> None:
     axes.set(ylabel="calls a second", ylim=(0, 1.1 * max(m.throughput for m in measurements)))
     axes.yaxis.set_major_formatter(lambda value, _: quantity(value, ""))
