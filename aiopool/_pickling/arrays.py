@@ -14,6 +14,7 @@ from .. import _platform
 from .._shm import segments
 from .._shm.segments import Lease
 from . import guards, memmaps, read_only
+from .followups import Step
 from .pack_state import SLOT_THRESHOLD, Mode, PackState
 
 Array = NDArray[Any]
@@ -21,7 +22,9 @@ Array = NDArray[Any]
 _WRITEABLE = 0x400  # NPY_ARRAY_WRITEABLE. Asking by name warns on the results of np.broadcast_arrays.
 _FROZEN = Mode.FROZEN  # It is looked up for every array.
 _HOOKS = "__reduce__", "__reduce_ex__", "__setstate__"
-_MASKED_FIELDS = "_mask", "_fill_value", "_hardmask", "_sharedmask", "_isfield", "_baseclass", "_optinfo", "_basedict"
+# What a masked array keeps in its instance. The public ways to the first two would convert or copy them.
+MASK, FILL_VALUE = "_mask", "_fill_value"
+MASKED_FIELDS = {MASK, FILL_VALUE, "_hardmask", "_sharedmask", "_isfield", "_baseclass", "_optinfo", "_basedict"}
 _pointer_at = ctypes.c_size_t.from_address
 
 
@@ -58,8 +61,8 @@ def reduce_array(array: Array, packing: PackState) -> Any:
         return _reduce_its_own_way(array, packing)
     kind = dtype.char if dtype.isbuiltin == 1 else dtype  # A character pickles ten times faster.
     if array.base is None:
-        pass
-    elif (lease := shared_lease(array)) is not None:
+        return _reduce_copy(array, kind, packing)
+    if (lease := shared_lease(array)) is not None:
         if not packing.remote:
             return _view, (packing.refer(lease), *_place(array, lease.address, kind, packing))
         if is_writeable(array) and not packing.reply:
@@ -71,7 +74,7 @@ def reduce_array(array: Array, packing: PackState) -> Any:
         if (reference := memmaps.refer(root, packing)) is not None:
             return _view, (reference, *_place(array, _address(root), kind, packing))
         if is_writeable(array) and not packing.reply and packing.mode is not _FROZEN:
-            return _guard, (_Reduced(_reduce_copy(array, kind, packing)), read_only.lost_memmap_write)
+            return _guard, (Step(*_reduce_copy(array, kind, packing)), read_only.lost_memmap_write)
     return _reduce_copy(array, kind, packing)
 
 
@@ -97,7 +100,7 @@ def _reduce_copy(array: Array, kind: Any, packing: PackState) -> Any:
 
 
 def check_unwritten(pairs: Iterable[tuple[Array, Array]]) -> None:
-    """Raise if a read-only copy in a slot differs from its array. Once for a call is less than once for each job."""
+    """Raise if a read-only copy in a slot differs from its array. This runs once a call, not after each job."""
     for array, copy in pairs:
         if array.strides != copy.strides or not _platform.same_bytes(_address(array), _address(copy), copy.nbytes):
             expected = np.empty_like(copy)
@@ -119,17 +122,7 @@ def _reduce_its_own_way(array: Array, packing: PackState) -> Any:
     if packing.mode is not Mode.FROZEN:
         return NotImplemented
     packing.froze_writable |= is_writeable(array)
-    return _freeze, (_Reduced(array.__reduce_ex__(4)),)
-
-
-class _Reduced:
-    """Is unpickled as what a reducer has described."""
-
-    def __init__(self, reduction: Any) -> None:
-        self._reduction = reduction
-
-    def __reduce__(self) -> Any:
-        return self._reduction
+    return _freeze, (Step(*array.__reduce_ex__(4)),)
 
 
 def _reduce_subclass(array: Array, packing: PackState) -> Any:
@@ -142,10 +135,10 @@ def _reduce_subclass(array: Array, packing: PackState) -> Any:
     ):
         parts: Any = array
         frozen = packing.mode is Mode.FROZEN
-        added = {name: value for name, value in vars(array).items() if name not in _MASKED_FIELDS}
+        added = {name: value for name, value in vars(array).items() if name not in MASKED_FIELDS}
         added = {} if cls is np.ma.MaskedArray else added  # Its data brings those that it has of that.
         own = (added, None, None, _add_attributes) if added else ()
-        return _masked, (cls, parts.data, np.ma.getmask(array), parts._fill_value, parts.hardmask, frozen), *own
+        return _masked, (cls, parts.data, np.ma.getmask(array), vars(array)[FILL_VALUE], parts.hardmask, frozen), *own
     if all(getattr(cls, name) is getattr(np.ndarray, name) for name in _HOOKS):
         # A memmap's attributes describe this process's mapping.
         return _subclass, (cls, plain, {} if isinstance(array, np.memmap) else getattr(array, "__dict__", {}))

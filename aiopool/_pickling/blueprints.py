@@ -23,8 +23,9 @@ _reduce = cloudpickle.Pickler(io.BytesIO()).reducer_override
 
 _METHODS = FunctionType, BuiltinFunctionType, staticmethod, classmethod, property
 _ATOMS = type(None), bool, int, float, str, bytes
+_ABC_STATE = "_abc_impl"
 # What Python and the libraries that build classes note about one, and never change in place.
-_METADATA = ("__dataclass_", "__pydantic_", "__attrs_", "__annotations", "__orig_bases__", "__slot", "_abc_impl")
+_METADATA = ("__dataclass_", "__pydantic_", "__attrs_", "__annotations", "__orig_bases__", "__slot", _ABC_STATE)
 _KNOWN_BY_NAME = type(functools.cache(len)), *hints.KINDS, *hints.PARTS  # The codec can send them by value.
 _ABSENT = object()
 _body = operator.attrgetter("__code__")
@@ -54,10 +55,10 @@ def take_apart(cls: type) -> Any:
 
 class Blueprint(NamedTuple):
     cls: type
-    skeleton: bytes
+    skeleton: bytes  # Makes the empty class.
     bases: tuple[object, ...]  # The user's classes and functions that `skeleton` names. They travel ahead of it.
-    primer: bytes  # Its essentials, if it has `needs`, as those may hold its instances.
-    fixed: bytes
+    primer: bytes  # Its `copies.essentials`, to be set first, as `needs` may hold its instances.
+    fixed: bytes  # The attributes that are pickled once.
     needs: tuple[object, ...]  # The same for `fixed`.
     live: tuple[str, ...]  # The attributes that travel on every call.
     names: tuple[str, ...]  # All attributes.
@@ -106,7 +107,7 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
             self.methods.append(obj)
         elif (singleton := markers.reduce_singleton(obj)) is not NotImplemented:
             return singleton
-        elif _has_a_life_of_its_own(obj):
+        elif _may_change(obj):
             raise _Changeable
         return reduced
 
@@ -133,7 +134,7 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
             self.pins.append((scope, name, value))
 
 
-def _has_a_life_of_its_own(value: Any) -> bool:
+def _may_change(value: Any) -> bool:
     """Return whether something that a class refers to may change, or may be compared by identity with a global."""
     kind = type(value)
     if stateful.reducer_for(kind) or (kind.__module__ != "dataclasses" and markers.is_marker_class(kind)):
@@ -163,7 +164,7 @@ def _may_be_fixed(cls: type, name: str, value: object) -> bool:
     return special and (type(value) in (*_ATOMS, tuple, frozenset) or issubclass(cls, enum.Enum))
 
 
-def _draw(cls: type, refer: _Refer) -> Blueprint | None:
+def _make_blueprint(cls: type, refer: _Refer) -> Blueprint | None:
     reduced = take_apart(cls)
     if reduced is NotImplemented or len(reduced) == 2:
         return None
@@ -178,7 +179,7 @@ def _draw(cls: type, refer: _Refer) -> Blueprint | None:
 
     fixed = {name: value for name, value in attributes.items() if _may_be_fixed(cls, name, value) and freezes(value)}
     live = tuple(name for name in attributes if name not in fixed)
-    if "_abc_impl" in live or not vars(cls).keys() >= set(live) or not freezes(arguments):
+    if _ABC_STATE in live or not vars(cls).keys() >= set(live) or not freezes(arguments):
         return None
     skeleton, body = _Freezer((make, arguments), refer), _Freezer((fill, (fixed, slots), live), refer)
     own = vars(cls)
@@ -206,7 +207,7 @@ def blueprint(cls: type, refer: _Refer) -> Blueprint | None:
     if plan is not None and plan.cls is cls and plan.is_current():
         return plan
     # Only a class that its module keeps alive anyway: its blueprint would keep its arrays too.
-    if modules.attribute(sys.modules.get(key[0]), key[1]) is not cls or (plan := _draw(cls, refer)) is None:
+    if modules.attribute(sys.modules.get(key[0]), key[1]) is not cls or (plan := _make_blueprint(cls, refer)) is None:
         return None
     _latest[key] = plan
     return plan

@@ -32,6 +32,7 @@ class _Copy:
         self.holder: Callable[[], _Snapshot | None] = lambda: None  # Whose attributes it has now, if a snapshot's.
 
     def vacate(self, cls: type) -> None:
+        """Save the attributes for the snapshot that they belong to, if any, as they are about to be replaced."""
         if (holder := self.holder()) is not None:
             holder.saved[cls] = dict(vars(cls)), self.fixed
             self.holder = lambda: None
@@ -92,7 +93,7 @@ def prime_class(cls: type, attributes: _Attributes) -> None:
 
 def fill_class(cls: type, contents: Any) -> None:
     """Give a class its attributes. A call refreshes the worker's copy; a result never changes the caller's."""
-    fixed, _, live, reply = contents
+    _, fixed, live, reply = contents  # The first is only there to be unpickled ahead of the rest.
     if (copy := _copies.get(cls)) is None or (reply and copy.fixed.data is not None):
         return
     try:

@@ -10,9 +10,11 @@ from typing import Any
 from . import modules
 
 _BOOKKEEPING = frozenset({"_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_"})
-_CARRIED = "what its members carry"  # Stands among the class's attributes, and can be none of them.
+_CARRIED = "what its members carry"  # A key among the class's attributes that no real one can have.
 _SYNONYMS = "other values of its members"  # So does this.
 _PLAIN = frozenset({int, str, float, bytes})
+_mixed_in = operator.attrgetter("_member_type_")
+_by_value = operator.attrgetter("_value2member_map_")
 
 
 def reduce_member(member: Any, packing: object) -> Any:
@@ -28,9 +30,13 @@ def take_apart(cls: Any, reduced: Any) -> Any:
     """Amend cloudpickle's reduction of an enum."""
     attributes, slots = reduced[2]
     attributes = {name: value for name, value in attributes.items() if name not in cls.__members__}
-    if any((carried := _carried_by_members(cls)).values()):
+    carried = {
+        name: {key: value for key, value in vars(member).items() if key not in _BOOKKEEPING}
+        for name, member in cls.__members__.items()
+    }
+    if any(carried.values()):
         attributes[_CARRIED] = carried
-    known = [(value, member) for value, member in cls._value2member_map_.items() if member._name_ in cls.__members__]
+    known = [(value, member) for value, member in _by_value(cls).items() if member._name_ in cls.__members__]
     if synonyms := [(value, member._name_) for value, member in known if value != member._value_]:
         attributes[_SYNONYMS] = synonyms
     members = {name: (member._value_, _contents(member)) for name, member in cls.__members__.items()}
@@ -38,16 +44,9 @@ def take_apart(cls: Any, reduced: Any) -> Any:
     return _make, outline, (attributes, (slots, reduced[5])), None, None, _fill
 
 
-def _carried_by_members(cls: Any) -> dict[str, dict[str, Any]]:
-    return {
-        name: {key: value for key, value in vars(member).items() if key not in _BOOKKEEPING}
-        for name, member in cls.__members__.items()
-    }
-
-
 def _contents(member: Any) -> tuple[Any, ...]:
     """Return the arguments that make the part of a member which its mixed-in type holds."""
-    kind = type(member)._member_type_
+    kind = _mixed_in(type(member))
     if hasattr(kind, "__getnewargs__"):
         return tuple(kind.__getnewargs__(member))
     return () if kind.__reduce__ is object.__reduce__ else tuple(kind.__reduce__(member)[1])
@@ -58,7 +57,7 @@ def _make(
 ) -> Any:
     def new(cls: Any, key: Any) -> Any:
         value, contents = members[key if type(key) is str else key[0]]  # A tuple's members get theirs in a tuple.
-        member = cls._member_type_.__new__(cls, *contents)
+        member = _mixed_in(cls).__new__(cls, *contents)
         member._value_ = value
         return member
 
@@ -78,5 +77,5 @@ def _fill(cls: Any, state: tuple[dict[str, Any], tuple[Any, Callable[..., object
     attributes, (slots, fill) = dict(state[0]), state[1]
     for name, carried in attributes.pop(_CARRIED, {}).items():
         vars(cls[name]).update(carried)
-    cls._value2member_map_.update({value: cls[name] for value, name in attributes.pop(_SYNONYMS, ())})
+    _by_value(cls).update({value: cls[name] for value, name in attributes.pop(_SYNONYMS, ())})
     fill(cls, (attributes, slots))

@@ -56,7 +56,7 @@ class _Link(NamedTuple):
 
 def _builtin_base(cls: type[BaseException]) -> Any:
     """Return the built-in class whose reducer ``cls`` inherits, or ``None`` if it has its own."""
-    base: Any = next(ancestor for ancestor in cls.__mro__ if ancestor.__module__ == "builtins" and _is_error(ancestor))
+    base: Any = next(kind for kind in cls.__mro__ if kind.__module__ == "builtins" and issubclass(kind, BaseException))
     if cls in copyreg.dispatch_table:
         return None
     return base if cls.__reduce__ is base.__reduce__ and cls.__reduce_ex__ is base.__reduce_ex__ else None
@@ -79,10 +79,6 @@ def reduce_exception(error: BaseException, packing: object) -> Any:
     if cls is base and not state and arguments is error.args:  # Pickle's own way loses nothing, and is quicker.
         return NotImplemented
     return _make, (cls, base, arguments), {**state, "args": error.args}, None, None, _fill
-
-
-def _is_error(cls: type) -> bool:
-    return issubclass(cls, BaseException)
 
 
 def _make(cls: type[BaseException], base: Any, arguments: tuple[Any, ...]) -> BaseException:
@@ -116,11 +112,10 @@ def reduce_raised(raised: Raised, dumps: Callable[[object], bytes]) -> Any:
         if isinstance(error, BaseExceptionGroup):
             members = [position(member) for member in error.exceptions]
             subject = type(error), error.message, vars(error)
-        attributes = None
-        if vars(error) and _builtin_base(type(error)) is None:
-            attributes = _attempt(dumps, vars(error))  # Its reducer may exist just to leave these out.
+        own_reducer = _builtin_base(type(error)) is None  # It may exist just to leave out what will not pickle.
+        attributes = _attempt(dumps, vars(error)) if own_reducer and vars(error) else None
         data = _attempt(dumps, subject)
-        own_args = _builtin_base(type(error)) is None or (members and type(error).__module__ != "builtins")
+        own_args = own_reducer or (members and type(error).__module__ != "builtins")
         args = _attempt(dumps, error.args) if own_args else None
         steps = traceback.walk_tb(error.__traceback__)
         frames = [(frame.f_code.co_filename, frame.f_code.co_name, line or 0) for frame, line in steps]

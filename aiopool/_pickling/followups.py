@@ -8,32 +8,32 @@ from __future__ import annotations
 import contextlib
 import io
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+from . import modules
 from .pack_state import SLOT_THRESHOLD, PackState, TooHeavy
 
-KEY = 0  # Of a packing's `Copied` in its memo.
+KEY = 0  # Where `PackState.memo` holds the `Copied`.
 END = b"!"  # Ends a stream that has follow-ups. A pickle ends with a full stop.
 _REQUIRED, _OPTIONAL = b"R", b"O"
 _LIMIT = SLOT_THRESHOLD - 1  # Bytes for an optional one. It never needs a slot, so dropping it leaves nothing behind.
-_CACHE_SIZE = 4096
 
-refused: set[object] = set()  # The keys of optional ones that were left out. They are not tried again.
+refused: dict[object, None] = {}  # The keys of optional ones that were left out. They are not tried again.
 
 
 class Step:
-    """Is unpickled as a call."""
+    """Is unpickled as ``fn(*args)``. It takes what a ``__reduce__`` returns."""
 
-    def __init__(self, fn: Callable[..., object], *args: object) -> None:
-        self._call = fn, args
+    def __init__(self, *reduction: Any) -> None:
+        self._reduction = reduction
 
     def __reduce__(self) -> Any:
-        return self._call
+        return self._reduction
 
 
 class Copied:
-    """What has gone into a packing by value so far."""
+    """The classes and functions that have been pickled by value so far, and what is to follow them."""
 
     def __init__(self) -> None:
         self.classes: list[type] = []
@@ -55,9 +55,7 @@ def write(pickler: Any, required: Iterator[Step], optional: Iterator[tuple[objec
         pickler.dump(step)
     for key, step in optional:
         if key not in refused and not _try(pickler, packing, step):
-            if len(refused) >= _CACHE_SIZE:
-                refused.clear()
-            refused.add(key)
+            modules.remember(refused, key, None)
     if len(parts) > before:
         parts.append(END)
 
@@ -68,7 +66,7 @@ def _try(pickler: Any, packing: PackState, step: Step) -> bool:
     trial = pickler.packing = PackState(packing.mode, budget=_LIMIT, reply=packing.reply, remote=packing.remote)
     trial.memo, trial.amend = packing.memo, packing.amend
     parts.append(_OPTIONAL)
-    with contextlib.suppress(Exception, TooHeavy):  # That is the trial's own budget, not the packing's.
+    with contextlib.suppress(Exception, TooHeavy):  # Only the trial's own budget can run out here.
         pickler.dump(root)
         if not trial.leases and sum([memoryview(part).nbytes for part in parts[mark:]]) <= _LIMIT:
             return True

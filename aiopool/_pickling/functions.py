@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 from . import followups, introspection, modules, signatures
 from .pack_state import PackState
 
-_CACHE_SIZE = 4096
 _SCOPE_KEYS = ("__name__", "__package__", "__file__")
 _SEES_ALL_GLOBALS = frozenset({"globals", "eval", "exec"})
 _LOADS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL"})
-LEAVES = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes)))  # They refer to nothing else.
+LEAVES = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes)))  # Types that hold no objects.
 _DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _INLINE = "="  # Starts an address that holds the whole function.
 
@@ -64,9 +63,8 @@ def examine(code: CodeType) -> Code:
         patched = not _is_literal(code)
         data = marshal.dumps(_with_constants(code, None) if patched else code)
         traits = foreign, dynamic, attributes & introspection.WORDS, patched
-        if len(_codes) >= _CACHE_SIZE:
-            _codes.clear()
-        entry = _codes[id(code)] = code, Code(data, tuple(reads), writes, deletes, attributes, imports, *traits)
+        facts = Code(data, tuple(reads), writes, deletes, attributes, imports, *traits)
+        entry = modules.remember(_codes, id(code), (code, facts))
     return entry[1]
 
 
@@ -121,10 +119,7 @@ def address_of(fn: FunctionType) -> str | None:
         found = modules.attribute(sys.modules[fn.__module__], fn.__qualname__)
         for layers in range(8):  # Decorators such as `offload` put their wrapper under the function's name.
             if found is fn:
-                if len(_addresses) >= _CACHE_SIZE:
-                    _addresses.clear()
-                address = _addresses[fn] = f"{fn.__module__}:{fn.__qualname__}{'.__wrapped__' * layers}"
-                break
+                return modules.remember(_addresses, fn, f"{fn.__module__}:{fn.__qualname__}{'.__wrapped__' * layers}")
             found = getattr(found, "__wrapped__", None)
     return address
 
@@ -153,7 +148,7 @@ def follow_registry() -> None:
             forget_addresses()
 
 
-@functools.lru_cache(_CACHE_SIZE)
+@functools.lru_cache(modules.CACHE_SIZE)
 def at_address(address: str) -> Any:
     if address.startswith(_INLINE):
         return _make(address[1:].encode("latin-1"))
@@ -195,9 +190,7 @@ def _form(fn: FunctionType) -> _Form:
         blank = {name: scope.get(name) for name in _SCOPE_KEYS}
         data = pickle.dumps((code.data, module, blank, key[2:]))
         address = None if code.patched or code.introspects else _INLINE + data.decode("latin-1")
-        if len(_forms) >= _CACHE_SIZE:
-            _forms.clear()
-        form = _forms[id(key[0])] = _Form(key, code, module, data, address)
+        form = modules.remember(_forms, id(key[0]), _Form(key, code, module, data, address))
     return form
 
 
@@ -220,7 +213,7 @@ def reduce_function(fn: FunctionType, packing: PackState) -> Any:
     if fn.__code__ is _DISPATCHER:  # Its closure holds weak references.
         return functools.singledispatch, (vars(fn)["__wrapped__"],), dict(vars(fn)["registry"]), None, None, _register
     form, memo, extras = _form(fn), packing.memo, _extras(fn)
-    scope = cells = values = contents = others = constants = None
+    scope = cells = values = contents = others = None
     carried: list[Any] = []
     # Pickle's memo makes the functions of one scope share this dict, and closures share the lists below.
     if form.module is None and _names_globals(fn, form.code):
@@ -245,8 +238,7 @@ def reduce_function(fn: FunctionType, packing: PackState) -> Any:
     submodules = None
     if not flat and (packages := [value.__name__ for value in carried if type(value) is ModuleType]):
         submodules = [name for package in packages for name in _submodules(package, form.code.attributes)]
-    if form.code.patched:
-        constants = _constants(fn.__code__)
+    constants = _constants(fn.__code__) if form.code.patched else None
     if form.code.introspects:
         followups.copied(packing).mentions |= form.code.introspects
     state, hints = (values, contents, submodules, extras, others, constants), signatures.pack(fn, packing)
@@ -276,10 +268,6 @@ def bound_values(fn: FunctionType) -> list[Any]:
     return [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values(), *cell_values(fn).values()]
 
 
-def is_light(annotation: object) -> bool:
-    return type(annotation) is str or (type(annotation) is type and annotation.__module__ == "builtins")
-
-
 def _submodules(package: str, attributes: frozenset[str]) -> Iterator[str]:
     """Yield what ``import a.b`` made available to code that says ``a.b``."""
     for attribute in attributes:
@@ -293,7 +281,7 @@ on_copy: Callable[[FunctionType], None] | None = None
 new_builtins: Callable[[], object] = lambda: builtins  # noqa: E731 (the initializer gets others)
 
 
-@functools.lru_cache(_CACHE_SIZE)
+@functools.lru_cache(modules.CACHE_SIZE)
 def _read_form(data: bytes) -> tuple[Any, ...]:
     code, *rest = pickle.loads(data)
     return marshal.loads(code), *rest

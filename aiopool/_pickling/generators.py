@@ -11,14 +11,13 @@ import ctypes
 import functools
 import gc
 import itertools
-import os
 import pickle
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from .. import _locks
 from .._errors import SerializationError
 from . import guards, modules
 from .exceptions import Raised
@@ -26,6 +25,7 @@ from .pack_state import Mode, PackState
 
 _MT19937_BYTES = 625 * 4  # Its words and its position among them.
 _REMEMBERED = 4096  # Used tickets of one generator. Only those of jobs in flight can come again.
+_TORCH = "torch._C", "Generator"
 _Ticket = tuple[int, int]  # The generator's id, and the serial number of its state.
 
 
@@ -58,9 +58,7 @@ KINDS = {
         lambda seeds: seeds.n_children_spawned,
         lambda seeds: None,  # It is a seed, from which workers may have to make the same generators.
     ),
-    ("torch._C", "Generator"): _Kind(
-        lambda generator: bytes(generator.get_state().numpy()), lambda generator: generator.seed()
-    ),
+    _TORCH: _Kind(lambda generator: bytes(generator.get_state().numpy()), lambda generator: generator.seed()),
 }
 _Name = tuple[str, str]
 
@@ -68,7 +66,7 @@ _Name = tuple[str, str]
 def reduce_generator(name: _Name, generator: Any, packing: PackState) -> Any:
     if isinstance(generator, sys.modules["random"].SystemRandom if name[0] == "random" else ()):
         return type(generator), ()  # It has no state.
-    if name[0] == "torch._C" and generator is sys.modules["torch"].default_generator:
+    if name == _TORCH and generator is sys.modules["torch"].default_generator:
         return getattr, (sys.modules["torch"], "default_generator")
     if packing.reply:
         return NotImplemented
@@ -137,7 +135,7 @@ class _Sent:
         self.used: deque[int] = deque(maxlen=_REMEMBERED)
 
 
-_lock = threading.RLock()
+_lock = _locks.new()
 _sent: dict[int, _Sent] = {}  # Under the lock. By id.
 _serials = itertools.count()
 _prune_at = 64  # Under the lock.
@@ -166,15 +164,6 @@ def _redeem(outcome: Any, tickets: list[tuple[_Ticket, str]]) -> Any:
                     raise _repeat(name, "the caller has not advanced it since another job drew, so each of them")
                 sent.used.append(serial)
     return outcome
-
-
-def _replace_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_replace_lock)
 
 
 # A worker's own

@@ -23,7 +23,7 @@ class Guard:
         raise NotImplementedError
 
     def judge(self, outcome: Any) -> Any:
-        """Return what becomes of the outcome of a job that changed the copy."""
+        """Return what the caller gets in place of the outcome of a job that changed the copy."""
         error = self.error()
         error.__context__ = outcome.error if type(outcome) is Raised else None
         return Raised(error)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import typing
 from typing import Any
 
-from . import functions, modules
+from . import modules
 
 _ALIAS = getattr(typing, "TypeAliasType", None)  # From Python 3.12.
 KINDS: tuple[type, ...] = (typing.NewType, typing.ParamSpec, typing.TypeVarTuple, *filter(None, [_ALIAS]))
@@ -24,13 +25,9 @@ def reduce_hint(hint: Any, packing: object) -> Any:
     if kind is not _ALIAS:
         return kind, (hint.__name__,)
     if hint.__type_params__:
-        return _generic_alias, (hint.__name__, hint.__value__, hint.__type_params__)
+        return functools.partial(kind, type_params=hint.__type_params__), (hint.__name__, hint.__value__)
     box: list[Any] = []  # It is filled in a second step, as an alias may refer to itself.
     return _alias, (hint.__name__, box), (box, hint.__value__), None, None, _fill_alias
-
-
-def _generic_alias(name: str, value: Any, parameters: tuple[Any, ...]) -> Any:
-    return vars(typing)["TypeAliasType"](name, value, type_params=parameters)
 
 
 def _alias(name: str, box: list[Any]) -> Any:
@@ -51,6 +48,10 @@ def lazy_annotations(cls: type) -> dict[str, Any] | None:
     annotationlib = modules.load("annotationlib")
     texts: dict[str, Any] = annotationlib.call_annotate_function(annotate, annotationlib.Format.STRING)
     try:
-        return texts | {name: kind for name, kind in annotate(1).items() if functions.is_light(kind)}
+        return texts | {name: kind for name, kind in annotate(1).items() if _is_light(kind)}
     except NameError:
         return texts
+
+
+def _is_light(annotation: object) -> bool:
+    return type(annotation) is str or (type(annotation) is type and annotation.__module__ == "builtins")

@@ -35,18 +35,12 @@ def reduce_class(cls: type, packing: PackState) -> Any:
         live = {name: vars(cls)[name] for name in plan.live}
         if packing.amend is not None:
             packing.amend(id(cls), live)
-        contents: Any = plan.fixed, plan.needs, live, False
+        contents: Any = plan.needs, plan.fixed, live, False
         if not functions.LEAVES.issuperset(map(id, map(type, live.values()))):
-            early = Step(copies.fill_class, cls, (plan.fixed, plan.needs, copies.essentials(cls, live), False))
-            contents = plan.fixed, early, live, False
-        return (
-            _adopt_class,
-            (token or _token(cls), cls.__qualname__, plan.skeleton, plan.bases, plan.primer),
-            contents,
-            None,
-            None,
-            copies.fill_class,
-        )
+            early = Step(copies.fill_class, (cls, (plan.needs, plan.fixed, copies.essentials(cls, live), False)))
+            contents = early, plan.fixed, live, False
+        arguments = token or _token(cls), cls.__qualname__, plan.skeleton, plan.bases, plan.primer
+        return _adopt_class, arguments, contents, None, None, copies.fill_class
     reduced = blueprints.take_apart(cls)
     if reduced is NotImplemented or len(reduced) == 2:
         return reduced
@@ -55,13 +49,9 @@ def reduce_class(cls: type, packing: PackState) -> Any:
         packing.amend(id(cls), state[0])
     essentials = copies.essentials(cls, state[0])
     # A class's attributes may hold its instances, which need its essentials beforehand.
-    first = Step(copies.prime_class, cls, essentials) if essentials else None
-    contents = first, ((fill, state, ()), (), {}, packing.reply)
-    return _adopt_class, (_token(cls), cls.__qualname__, (make, arguments)), contents, None, None, _fill_after
-
-
-def _fill_after(cls: type, contents: Any) -> None:
-    copies.fill_class(cls, contents[1])
+    first = Step(copies.prime_class, (cls, essentials)) if essentials else None
+    contents = first, (fill, state, ()), {}, packing.reply
+    return _adopt_class, (_token(cls), cls.__qualname__, (make, arguments)), contents, None, None, copies.fill_class
 
 
 @functools.cache

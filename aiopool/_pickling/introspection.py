@@ -87,7 +87,7 @@ def publish(cls: type) -> None:
 def required(copied: Copied) -> Iterator[Step]:
     if "__subclasses__" in copied.mentions:
         for cls in copied.classes:  # Each step adds to them.
-            yield Step(_keep_subclasses, cls, type.__subclasses__(cls))
+            yield Step(_keep_subclasses, (cls, type.__subclasses__(cls)))
 
 
 _subclasses: dict[tuple[str, str], list[type]] = {}  # A class refers to its own only weakly.
@@ -115,7 +115,7 @@ def optional(copied: Copied) -> Iterator[tuple[object, Step]]:
             done.add(id(owner))
             scope = modules.namespace(owner.__module__) if isinstance(owner, type) else owner.__globals__
             for name in _names_in_annotations(owner) & scope.keys():
-                yield (name, id(scope[name])), Step(_define, owner, name, scope[name])
+                yield (name, id(scope[name])), Step(_define, (owner, name, scope[name]))
 
 
 def _names_in_annotations(owner: Any) -> set[str]:

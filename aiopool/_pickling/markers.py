@@ -19,10 +19,10 @@ from .pack_state import PackState
 _MARKER_NAME = re.compile("sentinel|marker|missing|unset|undefined|not_?(set|given)|no_?(default|value)", re.I)
 _LABEL = re.compile("_*(name|label|repr|tag|text|doc|description|module|module_name)_*")
 _HOOKS = {"__eq__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__", "__getattr__"}
-_MANNERS = re.compile(
+_HARMLESS = re.compile(
     "__(init|new|repr|str|bool|hash|copy|deepcopy|replace|setattr|delattr|r?or|len|iter|annotate(_func)?)__"
 )
-_LOOKED = -1  # The key in a packing's memo that says that the index is up to date.
+_LOOKED = -1  # The key in `PackState.memo` that says that the index is up to date.
 
 _Place = tuple[str, str]  # A module, and the name of a global.
 _Token = tuple[bytes, _Place, int]  # The process that has the original, where, and a serial number.
@@ -71,7 +71,7 @@ def _suits_marker(name: object, value: object) -> bool:
         return all(map(_LABEL.fullmatch, words))
     if type(value) is MemberDescriptorType:
         return bool(_LABEL.fullmatch(name))
-    return bool(_MANNERS.fullmatch(name)) if type(value) is FunctionType else name.startswith("_")
+    return bool(_HARMLESS.fullmatch(name)) if type(value) is FunctionType else name.startswith("_")
 
 
 def _state(value: object) -> _State | None:
@@ -117,10 +117,8 @@ def _update_index() -> None:
         # A module moves to the end of sys.modules when its import ends, so the one that made a marker comes before
         # those that imported it. Only the script is out of order.
         everything = sys.modules.copy()
-        names = [
-            *(name for name in everything if type(name) is str and name not in ("__main__", "__mp_main__")),
-            "__main__",
-        ]
+        names = [name for name in everything if type(name) is str and name not in ("__main__", "__mp_main__")]
+        names.append("__main__")
         _module_count = len(everything)
     for name in names:
         scope = modules.namespace(name)

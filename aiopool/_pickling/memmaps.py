@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _platform
+from .followups import Step
 from .pack_state import PackState
 
 
@@ -22,8 +23,6 @@ class _File(NamedTuple):
 
 
 _files: weakref.WeakKeyDictionary[mmap.mmap, _File | None] = weakref.WeakKeyDictionary()
-
-
 # What has been mapped for views that arrived. Each mapping takes a descriptor, and a map may return thousands of rows.
 _roots: weakref.WeakValueDictionary[tuple[_File, str, int, int], Any] = weakref.WeakValueDictionary()
 
@@ -66,28 +65,16 @@ def _file_of(root: Any) -> _File | None:
     return known if known is not None and known.is_there() else None
 
 
-class Reference(NamedTuple):
-    """Is unpickled as the same bytes of the same file."""
-
-    path: str
-    identity: tuple[int, int]
-    mode: str
-    offset: int
-    nbytes: int
-
-    def __reduce__(self) -> Any:
-        return _map, tuple(self)
-
-
-def refer(root: Any, packing: PackState) -> Reference | None:
-    """Return how the receiver can map a `root_of`, if it can."""
+def refer(root: Any, packing: PackState) -> Step | None:
+    """Return what unpickles as a new mapping of the same bytes, if the receiver can reach their file."""
     if id(root) not in packing.memo:  # Views share one mapping, so that numpy can still tell where they overlap.
         if packing.remote or not root.nbytes or (file := _file_of(root)) is None:
             return None
         if packing.reply and _platform.is_our_descriptor(file.path):  # It closes when the job's result is dropped.
             return None
-        packing.memo[id(root)] = root, Reference(*file, "r" if root.mode == "r" else "r+", root.offset, root.nbytes)
-    reference: Reference = packing.memo[id(root)][1]
+        mode = "r" if root.mode == "r" else "r+"
+        packing.memo[id(root)] = root, Step(_map, (*file, mode, root.offset, root.nbytes))
+    reference: Step = packing.memo[id(root)][1]
     return reference
 
 

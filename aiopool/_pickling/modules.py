@@ -10,22 +10,34 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from .._imports import late
 
-_verdicts: dict[str, tuple[ModuleType, bool]] = {}
+K = TypeVar("K")
+V = TypeVar("V")
+
+CACHE_SIZE = 4096  # Entries. A guess at more functions than a program sends.
+_verdicts: dict[str, tuple[ModuleType, bool]] = {}  # By name: the module, and whether it is importable.
 
 # A worker process replaces this, to keep imports off the clock of a job's timeout.
 importing: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
 
-on_forget: list[Callable[[], object]] = []  # Each drops something that was worked out from the verdicts.
+on_forget: list[Callable[[], object]] = []  # Each drops something that was worked out from what `importable` said.
 registry_seen: set[str] = set()  # cloudpickle's registry of modules to pickle by value, as we last saw it.
 _registered_by_us: set[str] = set()
 
 process = os.urandom(8)  # Tells this process from every other, on any machine.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: globals().update(process=os.urandom(8)))
+
+
+def remember(cache: dict[K, V], key: K, value: V) -> V:
+    """Store a value and return it. A full cache starts again."""
+    if len(cache) >= CACHE_SIZE:
+        cache.clear()
+    cache[key] = value
+    return value
 
 
 def in_worker() -> bool:

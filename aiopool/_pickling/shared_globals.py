@@ -20,25 +20,20 @@ from .._imports import late
 from . import functions, modules
 
 _LOOKED_AT = 256  # Values within one global, on every call.
-_CACHE_SIZE = 4096
 _HOLDERS = SimpleNamespace, functools.partial, MethodType, type(functools.cache(len))
 _CODE = FunctionType, type, ModuleType
 _Place = tuple[Mapping[str, Any], str, str]  # A namespace, a name in it, and what to call the namespace.
 _places: dict[object, tuple[object, list[_Place]]] = {}  # By ids, with what keeps those from being used again.
-_sharers: set[str] = set()  # Packages that have made a shared array. Even if installed, they are no library.
+_sharers: set[str] = (
+    set()
+)  # Packages that have made a shared array. Even if installed, they count as the application's code.
+modules.on_forget.append(_places.clear)
 
 
 def note_sharer(module: object) -> None:
     if (package := str(module).partition(".")[0]) not in _sharers and not modules.is_builtin(package):
         _sharers.add(package)
-        forget()
-
-
-def forget() -> None:
-    _places.clear()
-
-
-modules.on_forget.append(forget)
+        _places.clear()
 
 
 def _in_application(module: object) -> bool:
@@ -72,11 +67,7 @@ def _survey(subject: FunctionType | type) -> tuple[object, list[_Place]]:
         cells = [cell for cell in functions.cell_values(subject).values() if type(cell) in (FunctionType, ModuleType)]
         owner = [part.__code__ if type(part) is FunctionType else part for part in (subject, *cells)]
         key = id(subject.__globals__), *map(id, owner)
-    if (entry := _places.get(key)) is None:
-        if len(_places) >= _CACHE_SIZE:
-            forget()
-        entry = _places[key] = owner, list(_reached(subject, frozenset(), set()))
-    return entry
+    return _places.get(key) or modules.remember(_places, key, (owner, list(_reached(subject, frozenset(), set()))))
 
 
 def _reached(value: Any, attributes: frozenset[str], seen: set[object]) -> Iterator[_Place]:

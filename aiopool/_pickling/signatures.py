@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from . import followups, modules
 from .pack_state import PackState
 
-_CACHE_SIZE = 4096
 _LONGEST_PICKLE = 4096  # Bytes. Anything longer holds data, not just names.
 _LONGEST_TEXT = 500
 
@@ -30,7 +29,7 @@ _latest: dict[int, tuple[dict[str, Any], _Plan]] = {}  # By the id of the code, 
 def pack(fn: FunctionType, packing: PackState) -> bytes | None:
     """Return what `read` needs, and arrange for the annotations that it lacks to follow."""
     if parameters := getattr(fn, "__type_params__", None):
-        step = followups.Step(setattr, fn, "__type_params__", parameters)
+        step = followups.Step(setattr, (fn, "__type_params__", parameters))
         followups.copied(packing).optional.append((id(fn.__code__), step))
     annotations: dict[str, Any] | None
     try:
@@ -47,7 +46,7 @@ def pack(fn: FunctionType, packing: PackState) -> bytes | None:
     notes.annotated.append(fn)
     for name, text in plan.live.items():
         if (key := (id(fn.__code__), text)) not in followups.refused:
-            notes.optional.append((key, followups.Step(_annotate, fn, name, fn.__annotations__[name])))
+            notes.optional.append((key, followups.Step(_annotate, (fn, name, fn.__annotations__[name]))))
     return plan.data
 
 
@@ -65,9 +64,7 @@ def _plan(key: int, annotations: dict[str, Any]) -> _Plan:
     parts = {name: (_text(value), _by_name(value)) for name, value in annotations.items()}
     plan = _Plan(pickle.dumps(parts), {name: text for name, (text, data) in parts.items() if data is None})
     if not plan.live:
-        if len(_latest) >= _CACHE_SIZE:
-            _latest.clear()
-        _latest[key] = dict(annotations), plan
+        modules.remember(_latest, key, (dict(annotations), plan))
     return plan
 
 
@@ -100,7 +97,7 @@ def _by_name(value: object) -> bytes | None:
     return bytes(data)
 
 
-@functools.lru_cache(_CACHE_SIZE)
+@functools.lru_cache(modules.CACHE_SIZE)
 def read(data: bytes) -> dict[str, Any]:
     annotations = {}
     for name, (text, pickled) in pickle.loads(data).items():

@@ -12,7 +12,7 @@ from typing import Any, TypeVarTuple
 
 Ts = TypeVarTuple("Ts")
 _Work = asyncio.Future[Any] | concurrent.futures.Future[Any]
-_owner: ContextVar[object] = ContextVar("aiopool job")  # Tasks and callbacks inherit it.
+_job_of: ContextVar[object] = ContextVar("aiopool job")  # The job that started a task or callback.
 
 
 class _Helpers(concurrent.futures.ThreadPoolExecutor):
@@ -38,7 +38,7 @@ class JobLoop(asyncio.SelectorEventLoop):
 
     def _note(self, work: _Work) -> None:
         """What an earlier job chose to leave running, such as a client's keep-alive, is not this one's."""
-        if _owner.get(None) is self._job:
+        if _job_of.get(None) is self._job:
             self._work.add(work)
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
@@ -53,7 +53,7 @@ class JobLoop(asyncio.SelectorEventLoop):
 
     def begin(self, coroutine: Any) -> asyncio.Task[Any]:
         self._job, context = object(), copy_context()
-        context.run(_owner.set, self._job)
+        context.run(_job_of.set, self._job)
         job = super().create_task(coroutine, context=context)
         self._work.clear()
         self._work.add(job)

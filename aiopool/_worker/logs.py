@@ -76,11 +76,8 @@ def _fields(record: logging.LogRecord) -> dict[str, object]:
     structured = type(record.msg) is dict and not args  # JSON formatters read such a message as it is.
     # Filters look at the arguments. Any but plain values may read differently once copied, and so go as text.
     values = args.values() if isinstance(args, Mapping) else args or ()
-    plain = (
-        type(record.msg) is str
-        and type(args) in (tuple, dict)
-        and functions.LEAVES.issuperset(map(id, map(type, values)))
-    )
+    plain = type(record.msg) is str and type(args) in (tuple, dict)
+    plain = plain and functions.LEAVES.issuperset(map(id, map(type, values)))
     error = record.exc_info[1] if record.exc_info else None
     fields = vars(record) | {
         "msg": record.msg if structured or plain else text,

@@ -59,9 +59,8 @@ def _choose(serial: Measurement, thread: Measurement | None, process: Measuremen
 def _pool_code(chosen: Measurement, arguments: list[str], total: int | None, *, own_pool: bool) -> str:
     lines = []
     if own_pool:
-        lines.append(
-            f"pool = aiopool.Pool({'threads' if chosen.backend == 'thread' else 'processes'}={chosen.workers})"
-        )
+        kind = "threads" if chosen.backend == "thread" else "processes"
+        lines.append(f"pool = aiopool.Pool({kind}={chosen.workers})")
     if chosen.shared_arrays:
         lines.append("args = [await aiopool.share(a) if isinstance(a, np.ndarray) else a for a in args]")
     if chosen.block_size is not None:

@@ -2,14 +2,13 @@
 
 import asyncio
 import platform
-import sys
 import sysconfig
 from importlib.metadata import version
 
 import aiopool
 
 from .._api.sizes import default_size
-from .._platform import SHARED_MEMORY, usable_cpus
+from .._platform import SHARED_MEMORY, has_gil, usable_cpus
 
 
 async def _loop_package() -> str:
@@ -19,7 +18,7 @@ async def _loop_package() -> str:
 def _gil() -> str:
     if not sysconfig.get_config_var("Py_GIL_DISABLED"):
         return "on (pure-Python work needs processes to run in parallel)"
-    if sys.version_info >= (3, 13) and not sys._is_gil_enabled():
+    if not has_gil():
         return "off (free-threaded build: threads run pure Python in parallel)"
     return "on (free-threaded build, but PYTHON_GIL, -X gil or an extension module turned it on)"
 

@@ -27,11 +27,9 @@ class DataArrays(LabelledKind):
 
     def buffers(self, value: Any) -> list[Array]:
         # The public `data` would read a file's variable whole.
-        variables = (
-            value.variable if is_instance(value, "xarray", "DataArray") else value,
-            *_coordinates(value).values(),
-        )
-        return [variable._data for variable in variables if isinstance(variable._data, np.ndarray)]
+        own = value.variable if is_instance(value, "xarray", "DataArray") else value
+        held = [variable._data for variable in (own, *_coordinates(value).values())]
+        return [data for data in held if isinstance(data, np.ndarray)]
 
     def to_numpy(self, value: Any) -> Array:
         return super().to_numpy(value.data)

@@ -6,15 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..._pickling.arrays import Array
+from ..._pickling.arrays import FILL_VALUE, MASK, MASKED_FIELDS, Array
 from .base import Kind, is_instance, same
 
 # What numpy's own subclasses keep in an instance. It describes that one view, or is dealt with by name.
-_INTERNAL = (
-    (np.matrix, {"_getitem"}),
-    (np.memmap, {"_mmap", "filename", "offset", "mode"}),
-)
-_MASKED_INTERNAL = {"_mask", "_sharedmask", "_hardmask", "_fill_value", "_isfield", "_baseclass", "_basedict"}
+_INTERNAL = {np.matrix: {"_getitem"}, np.memmap: {"_mmap", "filename", "offset", "mode"}}
 
 
 def is_masked(array: Any) -> bool:
@@ -23,12 +19,10 @@ def is_masked(array: Any) -> bool:
 
 def _attributes(array: Array) -> dict[str, Any]:
     attributes = dict(getattr(array, "__dict__", ()))
-    internal = set(_MASKED_INTERNAL) if is_masked(array) else set()
-    for cls, names in _INTERNAL:
-        if isinstance(array, cls) or getattr(array, "_baseclass", None) is cls:
+    internal = set(MASKED_FIELDS) if is_masked(array) else set()
+    for cls, names in _INTERNAL.items():
+        if isinstance(array, cls) or getattr(array, "baseclass", None) is cls:
             internal |= names
-    if "_optinfo" in attributes:  # A masked array has each of these as an attribute too.
-        internal.add("_optinfo")
     if is_instance(attributes.get("info"), "astropy.utils.data_info", "DataInfo"):  # Made by the first look at it.
         internal.add("info")
     return {name: value for name, value in attributes.items() if name not in internal}
@@ -64,7 +58,7 @@ class NDArrays(Kind):
     def buffers(self, value: Array) -> list[Array]:
         if type(value) is np.ndarray:
             return [value]
-        mask = getattr(value, "_mask", None) if is_masked(value) else None
+        mask = getattr(value, MASK, None) if is_masked(value) else None
         return [np.ndarray.view(part, np.ndarray) for part in (value, mask) if isinstance(part, np.ndarray)]
 
     def traits(self, value: Array, axis: int) -> dict[str, Any]:
@@ -74,7 +68,7 @@ class NDArrays(Kind):
         view = _inherit(value.view(), value)
         view.flags.writeable = False
         for mask in self.buffers(view)[1:]:
-            vars(view)["_mask"] = self.read_only(mask)
+            vars(view)[MASK] = self.read_only(mask)
         return view
 
     def detach_attributes(self, value: Array) -> None:
@@ -91,9 +85,9 @@ class NDArrays(Kind):
         if not isinstance(model, np.ma.MaskedArray):
             return _inherit(np.empty_like(model, order="C", shape=shape), model)
         masked: Any = np.empty_like(model, order="C", shape=shape)
-        vars(masked).update(_mask=np.zeros(shape, np.ma.make_mask_descr(model.dtype)), _hardmask=False)
-        vars(masked)["_fill_value"] = vars(model)["_fill_value"]  # The public setter would cast a default.
-        return _inherit(masked, model)
+        vars(masked)[MASK] = np.zeros(shape, np.ma.make_mask_descr(model.dtype))
+        vars(masked)[FILL_VALUE] = vars(model)[FILL_VALUE]
+        return _inherit(masked.soften_mask(), model)
 
     def restore_hard_mask(self, value: Any, model: Any) -> None:
         if type(model) is not np.ndarray and isinstance(model, np.ma.MaskedArray) and model.hardmask:
