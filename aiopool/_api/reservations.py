@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 
+from .. import _locks
 from .._shm import heap
 from .runtime import Runtime
 
-_lock = threading.Lock()
+_lock = _locks.new()
 _standing: weakref.WeakKeyDictionary[Runtime, set[Reservation]] = weakref.WeakKeyDictionary()  # Under the lock.
 
 
