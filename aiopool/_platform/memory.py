@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
-import math
 import mmap
 import os
+import struct
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -19,10 +19,14 @@ SHARED_MEMORY = "memfd arenas" if LINUX else "unlinked temporary files" if POSIX
 
 _PR_GET_DUMPABLE, _MFD_CLOEXEC = 3, 1  # From <linux/prctl.h> and <linux/memfd.h>.
 _MAP_FIXED = 0x10  # The same on Linux, macOS and the BSDs.
+_MAP_NORESERVE = 0x4000 if LINUX else 0
 _MADV_POPULATE_WRITE = 23
+_F_OFD_GETLK, _F_OFD_SETLK = 36, 37
+_FLOCK = struct.Struct("hhqqi4x")  # Type, whence, start, length, pid.
 
 if POSIX:
     import fcntl
+    import resource
 
     # Some builds of CPython lack os.memfd_create, and the mmap module can neither map at a given address nor
     # do without a descriptor of its own.
@@ -85,7 +89,7 @@ def anonymous_file(size: int) -> int:
 
 def map_file(fd: int, offset: int, size: int, *, at: int | None = None, copy_on_write: bool = False) -> int:
     """Map part of a file and return its address. With ``at``, it replaces what is mapped there."""
-    flags = (mmap.MAP_PRIVATE if copy_on_write else mmap.MAP_SHARED) | (_MAP_FIXED if at else 0)
+    flags = (mmap.MAP_PRIVATE | _MAP_NORESERVE if copy_on_write else mmap.MAP_SHARED) | (_MAP_FIXED if at else 0)
     return checked(libc.mmap(at, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset))
 
 
@@ -170,21 +174,62 @@ def touch_pages(address: int, size: int) -> None:
 
 
 # A memfd has no size limit, so a page fault on it can only fail (with SIGBUS) under strict overcommit.
-_FAULTS_CAN_FAIL = not LINUX or read_text("/proc/sys/vm/overcommit_memory") == "2"
+FAULTS_CAN_FAIL = not LINUX or read_text("/proc/sys/vm/overcommit_memory") == "2"
 
 
 def reserve_pages(fd: int, offset: int, size: int) -> None:
     """Raise now if writing to this part of a file could raise SIGBUS later."""
-    if _FAULTS_CAN_FAIL and hasattr(os, "posix_fallocate"):
+    if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(fd, offset, size)
 
 
-def available_memory() -> float:
-    """Return an upper bound on the bytes that this process could still fill."""
-    fields = dict(line.split()[:2] for line in read_text("/proc/meminfo").splitlines())
-    free = 1024 * (int(fields["MemAvailable:"]) + int(fields["SwapFree:"])) if fields else math.inf
-    limits = (read_text(f"{at}/memory.max") or read_text(f"{at}/memory.limit_in_bytes") for at in cgroups("memory"))
-    return min([free, *(int(limit) for limit in limits if limit.isdigit())])
+# Read locks that belong to an open file, and last while any process has a descriptor or a mapping of it
+
+
+def lock_from(fd: int, start: int) -> int | None:
+    """Open a file anew, lock it from ``start`` on, and return the descriptor. Only Linux can, with one to spare."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
+        if LINUX:
+            undo.callback(os.close, locked := os.open(f"/proc/self/fd/{fd}", os.O_RDWR))
+            fcntl.fcntl(locked, _F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, start, 0, 0))
+            undo.pop_all()
+            return locked
+    return None
+
+
+def unlock_from(locked: int, start: int) -> None:
+    fcntl.fcntl(locked, _F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, 0, start, 0, 0))
+
+
+def find_lock(fd: int, first: int, last: int) -> int | None:
+    """Return the start of a lock from `lock_from` that overlaps this range."""
+    query = _FLOCK.pack(fcntl.F_WRLCK, 0, first, last - first + 1, 0)
+    kind, _, start, *_ = _FLOCK.unpack(fcntl.fcntl(fd, _F_OFD_GETLK, query))
+    return None if kind == fcntl.F_UNLCK else int(start)
+
+
+# How much memory there is
+
+
+def _counters(path: str) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, read_text(path).splitlines())}
+
+
+def available_memory(promised: int = 0) -> int:
+    """Return the bytes that this process could still fill. A container must also have room for ``promised`` bytes."""
+    system = _counters("/proc/meminfo")
+    free = 1024 * (system["MemAvailable:"] + system["SwapFree:"]) if system else sys.maxsize // 4
+    for at in cgroups("memory"):
+        for limit_file, usage_file, prefix in ("max", "current", ""), ("limit_in_bytes", "usage_in_bytes", "total_"):
+            if (limit := read_text(f"{at}/memory.{limit_file}")).isdigit() and int(limit) < sys.maxsize // 2:
+                stat = _counters(f"{at}/memory.stat")  # Unlike "file" and "cache", these leave shared memory out.
+                cache = sum(stat.get(prefix + name, 0) for name in ("active_file", "inactive_file", "slab_reclaimable"))
+                free = min(free, int(limit) - int(read_text(f"{at}/memory.{usage_file}") or 0) + cache - promised)
+    return free
+
+
+def address_space_is_limited() -> bool:
+    return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
 
 
 def private_bytes() -> int:
@@ -192,6 +237,4 @@ def private_bytes() -> int:
     if LINUX:
         _, resident, shared, *_ = read_text("/proc/self/statm").split()
         return (int(resident) - int(shared)) * mmap.PAGESIZE
-    import resource
-
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -9,23 +9,28 @@ import _thread
 import ctypes
 import errno
 import math
+import mmap
 import os
-import select
-import threading
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
+from functools import partial
+from time import monotonic_ns
 from typing import Any, Protocol
 
 from .. import _platform
-from . import segments
+from . import forks, segments
 from .segments import Arena, Lease
 
 _SMALLEST_ARENA = 16 << 20  # Bytes of address space. Each further arena of a size doubles the number of its slots.
-_CHECKED_SIZE = 32 << 20  # Bytes. From here on, asking how much memory is left costs little beside the pages.
+_CHECK_EVERY = 8 << 20  # Bytes of fresh pages. Beside that many, asking how much memory is left costs little.
+_HEADROOM = 16 << 20  # Bytes that stay free, for those unchecked pages and for handling the MemoryError.
+_MOST_WARM = 1 << 30  # Bytes of freed slots that keep their pages; a quarter of the free memory, if that is less.
 _CLEARED_SIZE = 256 << 10  # Bytes. Up to here, clearing a used slot is cheaper than faulting in a new one.
 _KEEP_WARM = 4.0  # Seconds that a freed slot keeps its pages. Fresh pages cost ten times a copy into warm ones.
 _TRIM_INTERVAL = 0.5
+
+_lock_is_ours: Callable[[], bool] = segments.lock._is_owned  # type: ignore[attr-defined]
 
 
 class Allocator(Protocol):
@@ -39,117 +44,190 @@ class Allocator(Protocol):
 class _FreeList:
     """The free slots of one arena."""
 
-    def __init__(self, arena: Arena) -> None:
-        self.arena = arena
+    def __init__(self, arena: Arena, kind: tuple[int, bool]) -> None:
+        self.arena, self.kind = arena, kind
         self.unused = arena.first_key  # This slot and all after it have never been used.
-        self.warm: deque[tuple[float, int]] = deque()  # When each was freed, oldest first.
+        self.warm: deque[tuple[float, int]] = deque()  # When each was freed, in ns; oldest first.
         self.cold: list[int] = []  # Given back to the system, so they read as zeros.
         self.busy = 0
+        self.untracked = False  # A forked child may see some slots for good. They are on no list, and never cleared.
 
 
 class Heap:
+    """Its fields are under `segments.lock`, except where they say otherwise."""
+
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._free_lists: dict[int, list[_FreeList]] = {}  # Under the lock. By slot size.
-        self._by_number: dict[int, _FreeList] = {}  # Under the lock.
-        self._next_number = max(segments.arenas, default=0) + 1  # Under the lock.
-        self._reserved: Counter[int] = Counter()  # Under the lock. How many slots of each size stay warm.
+        # By slot size and whether they are for shared arrays. Those are kept apart, since a fork remaps the others.
+        self._free_lists: defaultdict[tuple[int, bool], list[_FreeList]] = defaultdict(list)
+        self._by_number: dict[int, _FreeList] = {}
+        self._next_number = max(segments.arenas, default=0) + 1
+        self._reserved: Counter[tuple[int, bool]] = Counter()  # How many slots of each kind stay warm.
         self._freed: deque[int] = deque()  # Finalizers append; whoever holds the lock pops.
-        self.sizes: dict[int, int] = {}  # Under the lock. The bytes asked for, by key.
-        self.shared: set[int] = set()  # Changed under the lock. The keys of shared arrays.
+        self._allocated_at: dict[int, int] = {}  # By key.
+        # The key and release time of freed slots that a forked child can see, by arena and the time of that fork.
+        self._pinned: defaultdict[tuple[Arena, int], list[tuple[int, int]]] = defaultdict(list)
+        self._warm_bytes = 0  # Finalizers add to it without the lock, so it is an estimate, which `trim` corrects.
+        self._warm_limit = _MOST_WARM
+        self._unchecked = _CHECK_EVERY  # Bytes of fresh pages handed out since the last look at free memory.
+        self.sizes: dict[int, int] = {}  # The bytes asked for, by key.
+        self.shared: set[int] = set()  # The keys of shared arrays. Read without the lock.
 
     def borrow(self, key: int, shared: bool) -> Lease:
         return segments.held(key)
 
     def allocate(self, nbytes: int, *, shared: bool = False, zeroed: bool = False) -> tuple[Lease, bool]:
         size = segments.slot_size(nbytes)
-        with self._lock:
+        with segments.lock:
             self._list_freed()
-            free_lists = self._free_lists.setdefault(size, [])
-            for free_list in free_lists:
-                if warm := bool(free_list.warm):
-                    key = free_list.warm.pop()[1]
+            for free_list in self._free_lists[size, shared]:
+                arena = free_list.arena
+                # Reusing the gaps of a private arena would split its one mapping into thousands.
+                if free_list.warm and nbytes <= arena.slot and not arena.private:
+                    warm, key = True, free_list.warm.pop()[1]
+                    self._warm_bytes -= size
                     break
             else:
-                warm = False
-                free_list, key = self._take_cold(free_lists, size, nbytes)
+                free_list, key = self._take_cold((size, shared), nbytes)
+                warm, arena = False, free_list.arena
             free_list.busy += 1
-            self.sizes[key] = nbytes
+            self.sizes[key], self._allocated_at[key] = nbytes, monotonic_ns()
             if shared:
                 self.shared.add(key)
-            lease = free_list.arena.lease(key, shared)
+            lease = arena.lease(key, shared)
         if zeroed and warm and nbytes > _CLEARED_SIZE:
-            warm = not _platform.discard_pages(lease.address, size)
-        _platform.reserve_pages(free_list.arena.fd, free_list.arena.offset(key), max(nbytes, 1))
+            warm = not _platform.discard_pages(lease.address, arena.slot)
+        if _platform.FAULTS_CAN_FAIL:
+            _platform.reserve_pages(arena.fd, arena.offset(key), max(nbytes, 1))
         if zeroed and warm:
             ctypes.memset(lease.address, 0, nbytes)
         return lease, warm
 
-    def _take_cold(self, free_lists: list[_FreeList], size: int, nbytes: int) -> tuple[_FreeList, int]:
-        if nbytes >= _CHECKED_SIZE and nbytes > _platform.available_memory():
-            self.trim(0)
-            if nbytes > _platform.available_memory():
-                raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
-        for free_list in free_lists:
-            if free_list.cold:
-                return free_list, free_list.cold.pop()
-            if free_list.unused < free_list.arena.first_key + free_list.arena.count:
-                break
+    def _take_cold(self, kind: tuple[int, bool], nbytes: int) -> tuple[_FreeList, int]:
+        self._unchecked += nbytes
+        if self._unchecked >= _CHECK_EVERY:
+            if nbytes > self.measure() or self._warm_bytes > self._warm_limit:
+                self.unpin()
+                self.trim(0)
+                if nbytes > (free := self.measure()):
+                    raise OSError(errno.ENOMEM, f"the machine or container has only {max(free, 0):,} bytes to spare")
+            self._unchecked = 0
+        for free_list in self._free_lists[kind]:
+            if nbytes <= (arena := free_list.arena).slot and not arena.private:
+                if free_list.cold:
+                    return free_list, free_list.cold.pop()
+                if free_list.unused < arena.first_key + arena.count:
+                    break
         else:
-            count = max(_SMALLEST_ARENA // size, sum(free_list.arena.count for free_list in free_lists), 1)
-            free_list = _FreeList(
-                Arena(self._next_number, _platform.anonymous_file(size * count), size, count, self._free)
-            )
-            free_lists.append(free_list)
-            self._by_number[self._next_number] = free_list
-            self._next_number += 1
+            free_list = self._add_arena(kind, nbytes)
         free_list.unused += 1
         return free_list, free_list.unused - 1
 
+    def _add_arena(self, kind: tuple[int, bool], nbytes: int) -> _FreeList:
+        slot, growth = kind[0], 1
+        if _platform.address_space_is_limited():  # Waste an eighth at most, in each slot and in unused slots.
+            step = max(slot // 16, mmap.PAGESIZE)
+            slot, growth = min(slot, max(step, nbytes + -nbytes % step)), 8
+        in_use = sum(at.busy for at in self._free_lists[kind] if at.arena.slot == slot and not at.arena.private)
+        count = max(_SMALLEST_ARENA // slot, in_use // growth, 1)
+        for last_try in False, True:
+            try:
+                fd = _platform.anonymous_file(segments.file_size(slot, count))
+                arena = Arena(self._next_number, fd, slot, count, partial(self._free, kind[0]))
+                break
+            except OSError:
+                if last_try:
+                    raise
+                self.unpin()
+                self.trim(0)  # Idle arenas hold address space and descriptors.
+                count = max(count // 8, 1)
+        free_list = self._by_number[arena.number] = _FreeList(arena, kind)
+        self._free_lists[kind].append(free_list)
+        self._next_number += 1
+        return free_list
+
+    def measure(self) -> int:
+        """Return the free memory, counting slots that are not written yet as full. Sets the limit on warm slots."""
+        with segments.lock:
+            self._list_freed()
+            resident = sum(os.fstat(at.arena.fd).st_blocks * 512 for at in self._by_number.values())
+            unwritten = sum(self.sizes.values()) + self._warm_bytes - resident
+        free = _platform.available_memory(max(unwritten, 0)) - _HEADROOM
+        self._warm_limit = min(max((free + self._warm_bytes) // 4, _CHECK_EVERY), _MOST_WARM)
+        return free
+
     def reserve(self, nbytes: int, count: int) -> None:
         """Fault in ``count`` slots and keep that many warm. A negative count ends the reservation."""
-        with self._lock:
-            self._reserved[segments.slot_size(nbytes)] += count
+        with segments.lock:
+            self._reserved[segments.slot_size(nbytes), False] += count
         for lease, _ in [self.allocate(nbytes) for _ in range(count)]:
             _platform.touch_pages(lease.address, nbytes)
         _start_trim_thread()
 
     def bytes_in_use(self) -> int:
-        with self._lock:
+        with segments.lock:
             self._list_freed()
             return sum(self.sizes.values())
 
-    def _free(self, key: int) -> None:
+    def _free(self, size: int, key: int) -> None:
         self._freed.append(key)
+        self._warm_bytes += size
+        # When memory is short, the program's next allocation cannot wait for the trim thread.
+        if self._warm_limit < self._warm_bytes and self._warm_limit < _MOST_WARM and not _lock_is_ours():
+            self.trim(0)
         _start_trim_thread()
 
     def _list_freed(self) -> None:
         while self._freed:
             key = self._freed.popleft()
-            del segments.leases[key], self.sizes[key]
-            self.shared.discard(key)
-            free_list = self._by_number[segments.arena_of(key)]
-            free_list.busy -= 1
-            free_list.warm.append((time.monotonic(), key))
+            del segments.leases[key]
+            self._release(key, monotonic_ns())
 
-    def trim(self, age: float) -> bool:
-        """Give back what has been free for ``age`` seconds. Returns whether there will be more to give."""
+    def _release(self, key: int, freed_at: int) -> None:
+        """Put a freed slot on its list, unless a forked child can see it."""
+        free_list = self._by_number[segments.arena_of(key)]
+        arena = free_list.arena
+        mark = arena.fork_marks[key - arena.first_key]
+        if mark & forks.UNTRACKED:
+            free_list.untracked = True
+        else:
+            # A fork that is under way may not have marked this slot yet.
+            if mark or (forks.in_progress and _platform.LINUX):
+                if (forked_at := _platform.find_lock(arena.fd, self._allocated_at[key], freed_at)) is not None:
+                    self._pinned[arena, forked_at].append((key, freed_at))
+                    return
+                arena.fork_marks[key - arena.first_key] = 0
+            free_list.warm.append((freed_at, key))
+        del self.sizes[key], self._allocated_at[key]
+        self.shared.discard(key)
+        free_list.busy -= 1
+
+    def unpin(self) -> None:
+        """Release the slots that were kept for forked children that have since ended."""
+        with segments.lock:
+            for arena, forked_at in list(self._pinned):
+                if _platform.find_lock(arena.fd, forked_at, forked_at) is None:
+                    for key, freed_at in self._pinned.pop((arena, forked_at)):
+                        self._warm_bytes += arena.slot
+                        self._release(key, freed_at)
+
+    def trim(self, age: float) -> None:
+        """Give back what has been free for ``age`` seconds, or all that is free if it is over the limit."""
         stale: list[tuple[_FreeList, int]] = []
-        more = False
-        with self._lock:
+        with segments.lock:
             self._list_freed()
-            cutoff = time.monotonic() - age
-            for size, free_lists in self._free_lists.items():
-                spare = sum(len(free_list.warm) for free_list in free_lists) - self._reserved[size]
+            cutoff = monotonic_ns() - (age * 1e9 if age and self._warm_bytes <= self._warm_limit else 0)
+            self._warm_bytes = 0
+            for kind, free_lists in self._free_lists.items():
+                spare = sum(len(free_list.warm) for free_list in free_lists) - self._reserved[kind]
                 for free_list in free_lists:
                     while spare > 0 and free_list.warm and free_list.warm[0][0] <= cutoff:
                         stale.append((free_list, free_list.warm.popleft()[1]))
                         free_list.busy += 1
                         spare -= 1
-                    more |= spare > 0 and bool(free_list.warm) and free_list.warm[-1][0] > -math.inf
+                self._warm_bytes += max(spare, 0) * kind[0]
         # Freeing a gigabyte takes a tenth of a second, which the event loop must not spend waiting for the lock.
-        gone = [_platform.discard_pages(at.arena.address + at.arena.offset(key), at.arena.slot) for at, key in stale]
-        with self._lock:
+        gone = [free_list.arena.discard(key) for free_list, key in stale]
+        with segments.lock:
             for (free_list, key), discarded in zip(stale, gone, strict=True):
                 free_list.busy -= 1
                 if discarded:
@@ -159,22 +237,22 @@ class Heap:
             for free_list in list(self._by_number.values()):
                 if not free_list.busy and (not free_list.warm or free_list.warm[-1][0] == -math.inf):
                     self._close(free_list)
-        return more
 
     def _close(self, free_list: _FreeList) -> None:
         arena = free_list.arena
-        self._free_lists[arena.slot].remove(free_list)
+        self._free_lists[free_list.kind].remove(free_list)
         del self._by_number[arena.number]
-        _platform.discard_pages(arena.address, arena.slot * arena.count)  # Workers may still have it mapped.
+        if not free_list.untracked:
+            arena.discard(arena.first_key, arena.count)  # Workers may still have it mapped.
         arena.close()
 
-    def has_freed(self) -> bool:
-        return bool(self._freed)
+    def needs_trim(self) -> bool:
+        return bool(self._freed or self._pinned or self._warm_bytes > 0)
 
 
 local = Heap()
 allocator: Allocator = local  # A worker process replaces this with one that asks its owner.
-# Whether `empty` and its kin give shared memory. A template has none: its workers could not tell it from the pool's.
+# Whether `empty` and its kin give shared memory. Not in the fork server, whose arenas the pool would not know.
 sharing = _platform.POSIX
 # A worker process replaces this. During an import, it gives the memory for an array that cannot be the caller's.
 for_imports: Callable[[int], Any] = lambda nbytes: None  # noqa: E731
@@ -183,9 +261,14 @@ for_imports: Callable[[int], Any] = lambda nbytes: None  # noqa: E731
 def allocate(nbytes: int, *, shared: bool = False, zeroed: bool = False) -> tuple[Lease, bool]:
     """Return a slot and whether it is warm, or raise a `MemoryError` that says what ran out."""
     try:
-        return allocator.allocate(nbytes, shared=shared, zeroed=zeroed)
+        # Under `ulimit -v` slots fit closely, so the one that a worker was lent for its result may be too small.
+        while (slot := allocator.allocate(nbytes, shared=shared, zeroed=zeroed))[0].arena.slot < nbytes:
+            pass
+        return slot
     except OSError as error:
         advice = "Close some files or raise `ulimit -n`." if error.errno == errno.EMFILE else "Free some arrays."
+        if error.errno == errno.ENOMEM and _platform.address_space_is_limited():
+            advice = "Free some arrays or raise `ulimit -v`."
         raise MemoryError(f"No shared memory for a buffer of {nbytes:,} bytes: {error.strerror}. {advice}") from error
 
 
@@ -204,80 +287,47 @@ def allocate_to_fill(nbytes: int, *, shared: bool = False) -> Lease:
     return lease
 
 
-# The janitor is a thread that exists only while there is memory to give back.
+def unpin() -> None:
+    local.unpin()
 
-_on_duty = _thread.allocate_lock()
-_pins: dict[int, list[Lease]] = {}  # What forked children can see, by a pipe that ends when they do.
+
+# The trim thread exists only while there is memory to give back.
+
+_trimming = _thread.allocate_lock()  # Held while it runs.
 
 
 def _start_trim_thread() -> None:
-    if _on_duty.acquire(blocking=False):
+    if _trimming.acquire(blocking=False):
         try:
-            _thread.start_new_thread(_sweep, ())  # Unlike threading.Thread, this is safe in a finalizer.
+            _thread.start_new_thread(_keep_trimming, ())  # Unlike threading.Thread, this is safe in a finalizer.
         except RuntimeError:  # The interpreter is exiting, or has no thread to spare.
-            _on_duty.release()
+            _trimming.release()
 
 
-def _sweep() -> None:
-    while True:
-        time.sleep(_TRIM_INTERVAL)
-        unpin()
-        if not local.trim(_KEEP_WARM) and not _pins:
-            break
-    _on_duty.release()
-    # Look again. Otherwise: 1. we find nothing; 2. a finalizer frees a slot and sees us on duty; 3. we leave.
-    if local.has_freed() or _pins:
-        _start_trim_thread()
-
-
-def unpin() -> None:
-    """Let go of what was kept for forked children that have since ended."""
-    if not _pins:
-        return
-    with _unpinning:
-        watch = select.poll()
-        for fd in _pins.copy():
-            watch.register(fd, select.POLLIN)
-        for fd, _ in watch.poll(0):
-            del _pins[fd]
-            os.close(fd)
-
-
-_unpinning = threading.Lock()
-_forking = threading.local()
-
-
-def _before_fork() -> None:
-    """Keep the child's arrays as they are: not recycled under it, and ordinary ones private to each side."""
-    _forking.write_end = None
-    visible = segments.in_users_hands()
-    for lease in visible:
-        if lease.exposed:
-            lease.arena.detach(lease.key)
-    if visible:
-        read_end, _forking.write_end = os.pipe()
-        _pins[read_end] = visible
-
-
-def _after_fork_in_parent() -> None:
-    if _forking.write_end is not None:
-        os.close(_forking.write_end)
+def _keep_trimming() -> None:
+    try:
+        while True:
+            time.sleep(_TRIM_INTERVAL)
+            local.unpin()
+            local.measure()
+            local.trim(_KEEP_WARM)
+            if not local.needs_trim():
+                break
+    finally:
+        _trimming.release()
+    # Look again. Otherwise: 1. we find nothing; 2. a finalizer frees a slot and sees us running; 3. we leave.
+    if local.needs_trim():
         _start_trim_thread()
 
 
 def _after_fork_in_child() -> None:
-    global local, allocator, sharing, _on_duty, _unpinning
+    global local, allocator, sharing, _trimming
     sharing = True
-    for arena in segments.arenas.values():
-        arena.on_free = lambda key: None
-    for fd in _pins:
-        os.close(fd)
-    _pins.clear()
-    _on_duty, _unpinning = _thread.allocate_lock(), threading.Lock()
+    _trimming = _thread.allocate_lock()
     inherited = local.shared
     local = allocator = Heap()
     local.shared = inherited
 
 
 if _platform.POSIX:
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)
+    os.register_at_fork(after_in_child=_after_fork_in_child)

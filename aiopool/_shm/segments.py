@@ -9,16 +9,21 @@ from __future__ import annotations
 import bisect
 import ctypes
 import functools
+import itertools
 import os
 import sys
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .. import _platform
+from .. import _locks, _platform
 
 _SLOT_BITS = 32  # A key is an arena's id, then the slot's index in this many bits.
 _SMALLEST_SLOT = 64  # Bytes: a cache line.
+_MOST_DETACHED = 256  # Slots of one arena that are remapped one by one. Each may cost two of Linux's 65,530 mappings.
+
+# For the heap and every arena. Finalizers take it, so its holder must wait for no other lock.
+lock = _locks.new()
 
 
 def slot_size(nbytes: int) -> int:
@@ -55,56 +60,90 @@ def _lease_type(size: int) -> Any:
     return type("Lease", (Lease, ctypes.c_ubyte * size), {})
 
 
+def file_size(slot: int, count: int) -> int:
+    """An arena's file holds its slots, then a byte for each: see `Arena.fork_marks`."""
+    return (slot + 1) * count
+
+
 class Arena:
     """A mapped file of ``count`` slots. It takes over ``fd``."""
 
     def __init__(self, number: int, fd: int, slot: int, count: int, on_free: Callable[[int], None]) -> None:
         self.number, self.fd, self.slot, self.count = number, fd, slot, count
         self.first_key = number << _SLOT_BITS
-        self.on_free = on_free  # Runs in a finalizer, so it may take no lock.
-        self._detached: set[int] = set()
+        self.on_free = on_free  # Runs in a finalizer.
+        self.inherited = False  # It came through a fork, so this process may since have closed ``fd``.
+        self.private = False  # Under the lock. Even the slots without a lease are mapped copy-on-write.
+        self._detached: set[int] = set()  # Under the lock. The leased slots that are mapped copy-on-write.
         try:
-            self.address = _platform.map_file(fd, 0, slot * count)
+            self.address = _platform.map_file(fd, 0, file_size(slot, count))
         except OSError:
             os.close(fd)
             raise
+        # By slot index. Any process that forks sets them, and the heap clears them.
+        self.fork_marks = ctypes.cast(self.address + slot * count, ctypes.POINTER(ctypes.c_ubyte))
         arenas[number] = self
         _reindex()
 
     def close(self) -> None:
-        del arenas[self.number]
-        _reindex()
-        _platform.unmap(self.address, self.slot * self.count)
-        os.close(self.fd)
+        with lock:
+            del arenas[self.number]
+            _reindex()
+            _platform.unmap(self.address, file_size(self.slot, self.count))
+            os.close(self.fd)
 
     def offset(self, key: int) -> int:
         return (key - self.first_key) * self.slot
 
     def lease(self, key: int, shared: bool) -> Lease:
-        address = self.address + self.offset(key)
+        address = self.address + (key - self.first_key) * self.slot
         lease: Lease = _lease_type(self.slot).from_address(address)
         lease.arena, lease.key, lease.address, lease.shared = self, key, address, shared
         # A callback and not __del__, during which another thread could still reach the lease and revive it.
         leases[key] = weakref.ref(lease, functools.partial(self._vacate, key))
+        if self.private or key in self._detached:  # Checked last, so that `detach` sees the lease or we see its work.
+            self._reset(key)
         return lease
 
-    def detach(self, key: int) -> None:
-        """Make a leased slot copy-on-write, like ordinary memory, until its lease ends."""
-        if key not in self._detached:
-            self._detached.add(key)
-            self._remap(key, copy_on_write=True)
+    def detach(self, keys: set[int]) -> None:
+        """Make leased slots copy-on-write, like ordinary memory, until their leases end. Call it under the lock."""
+        keys = keys - self._detached
+        if self.private or len(keys) + len(self._detached) <= _MOST_DETACHED:
+            runs = [(key, key + 1) for key in keys]
+        else:  # Take the free slots in too, so that neighbours merge into one mapping.
+            self.private = True
+            others = {key for key in leases.copy() if arena_of(key) == self.number and find(key) is not None} - keys
+            edges = [self.first_key - 1, *sorted(others), self.first_key + self.count]
+            runs = [(before + 1, after) for before, after in itertools.pairwise(edges) if after > before + 1]
+        self._detached |= keys
+        for start, stop in runs:
+            self._remap(start, stop - start, copy_on_write=True)
+
+    def discard(self, key: int, count: int = 1) -> bool:
+        """Give the pages of free slots back to the system. Returns whether they now read as zeros."""
+        if private := self.private:  # Only a shared mapping reaches the file's pages.
+            self._remap(key, count, copy_on_write=False)
+        discarded = _platform.discard_pages(self.address + self.offset(key), count * self.slot)
+        if private:
+            self._remap(key, count, copy_on_write=True)
+        return discarded
 
     def _vacate(self, key: int, reference: object, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if exiting():  # Any module's globals may be gone by now, this one's too.
+        if exiting() or self.inherited:  # At exit any module's globals may be gone, this one's too.
             return
-        if key in self._detached:
-            self._remap(key, copy_on_write=False)
-            self._detached.remove(key)
+        if self.private or key in self._detached:
+            self._reset(key)
         self.on_free(key)
 
-    def _remap(self, key: int, copy_on_write: bool) -> None:
+    def _reset(self, key: int) -> None:
+        """Drop this process's private changes to a slot whose lease has just begun or ended."""
+        with lock:
+            self._remap(key, 1, copy_on_write=self.private and find(key) is None)
+            self._detached.discard(key)
+
+    def _remap(self, key: int, count: int, copy_on_write: bool) -> None:
         offset = self.offset(key)
-        _platform.map_file(self.fd, offset, self.slot, at=self.address + offset, copy_on_write=copy_on_write)
+        _platform.map_file(self.fd, offset, count * self.slot, at=self.address + offset, copy_on_write=copy_on_write)
 
 
 arenas: dict[int, Arena] = {}  # Changed under the allocator's lock.

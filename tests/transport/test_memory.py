@@ -124,4 +124,4 @@ def test_zeros_reuses_a_freed_slot_and_clears_it():
         array[:] = 1
         addresses.add(array.ctypes.data)
         del array
-    assert len(addresses) <= 2  # The janitor may take one meanwhile.
+    assert len(addresses) <= 2  # The trim thread may take one meanwhile.
