@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-import threading
 import weakref
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, cast
 
-from . import functions, modules
+from .. import _locks
+from . import functions, generators, modules
 from .pack_state import PackState
 
 _MOST_KEPT = 128  # Caches in a worker. A guess at more than a script has; it bounds those that are made on the fly.
@@ -25,7 +25,7 @@ _originals: weakref.WeakValueDictionary[_Token, Any] = weakref.WeakValueDictiona
 
 
 class _Clear:
-    """Stands in for an original's ``cache_clear``, to count the calls."""
+    """Replaces an original's ``cache_clear``, to count the calls."""
 
     def __init__(self, wrapper: Any) -> None:
         self.wrapper = weakref.ref(wrapper)  # A cycle would keep a redefined function, and so its copies, alive.
@@ -39,7 +39,7 @@ class _Clear:
 
     def count(self, wrapper: Any) -> int:
         misses: int = wrapper.cache_info().misses
-        self._count += misses < self._misses  # Someone took the real method before we stood in for it.
+        self._count += misses < self._misses  # Someone took the real method before we replaced it.
         self._misses = misses
         return self._count
 
@@ -58,12 +58,10 @@ def reduce_cached(wrapper: Any, packing: PackState) -> Any:
             return _import, (f"{wrapper.__module__}:{wrapper.__qualname__}", fn)
         return NotImplemented
     # The function follows in a second step, as it may refer to its wrapper.
-    state = fn, {name: value for name, value in vars(wrapper).items() if name not in _OWN_ATTRIBUTES}
-    if (
-        packing.reply or packing.snapshot
-    ):  # A handle has a cache of its own, as its globals are not those of other calls.
-        original = _tokens.get(wrapper) if packing.reply else None
-        return _returned, (original, wrapper.cache_parameters()), state, None, None, _fill
+    attributes = {name: value for name, value in vars(wrapper).items() if name not in _OWN_ATTRIBUTES}
+    parameters = wrapper.cache_parameters()
+    if packing.reply:
+        return _returned, (_tokens.get(wrapper), parameters), (fn, attributes, None), None, None, _fill
     if wrapper not in _clears:
         token = _tokens[wrapper] = modules.process, next(_serial)
         _originals[token] = wrapper
@@ -71,11 +69,14 @@ def reduce_cached(wrapper: Any, packing: PackState) -> Any:
         own = vars(wrapper).get("cache_clear")
         if own is None or type(own) is _Clear:
             wrapper.cache_clear = clear
+    token, clears = _tokens[wrapper], _clears[wrapper].count(wrapper)
+    state = fn, attributes, (token, clears)
+    if packing.snapshot:  # A handle has a cache of its own, as its globals are not those of other calls.
+        return _blank, (parameters,), state, None, None, _fill
     alive = None
     if len(_originals) <= _MOST_KEPT:
         alive = next(_serial), [reference.key[1] for reference in _originals.valuerefs()]
-    arguments = _tokens[wrapper], wrapper.cache_parameters(), _clears[wrapper].count(wrapper), alive
-    return _adopt, arguments, state, None, None, _fill
+    return _adopt, (token, parameters, clears, alive), state, None, None, _fill
 
 
 def _import(address: str, fn: FunctionType) -> Any:
@@ -90,7 +91,7 @@ class _Copy:
 
 
 _copies: dict[_Token, _Copy] = {}  # Under _lock. The one that was brought last comes last.
-_lock = threading.RLock()  # An executor's worker may have several threads.
+_lock = _locks.new()  # An executor's worker may have several threads.
 # For each copy: what it calls on a miss, and the ids of the objects that it was called on.
 _slots: weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Any], set[int]]] = weakref.WeakKeyDictionary()
 
@@ -128,16 +129,32 @@ def _adopt(token: _Token, parameters: dict[str, Any], clears: int, alive: tuple[
     return copy.wrapper
 
 
-def _fill(wrapper: Any, state: tuple[Callable[..., Any], dict[str, Any]]) -> None:
+def _fill(wrapper: Any, state: tuple[Callable[..., Any], dict[str, Any], object]) -> None:
     """Point a copy at the function that this call brought, with its fresh globals."""
     if (entry := _slots.get(wrapper)) is None or wrapper in _clears:
         return
-    fn, attributes = state
+    fn, attributes, original = state
     vars(wrapper).update(attributes)
     functools.update_wrapper(wrapper, fn, updated=())
     is_method = type(fn) is FunctionType and fn.__code__.co_varnames[:1] == ("self",)
-    call = (_call_method, (fn, entry[1])) if is_method else (fn, ())
-    entry[0]().__setstate__((*call, None, None))  # type: ignore[union-attr]
+    slot: Any = entry[0]()
+    direct = (_call_method, (fn, entry[1]), None, None) if is_method else (fn, (), None, None)
+    slot.__setstate__(direct if original is None else (_call_watched, (entry[0], direct, original, fn), None, None))
+
+
+def _call_watched(reference: Any, direct: Any, original: object, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Fill a miss, and look for random generators in the value."""
+    slot = reference()
+    watched = _call_watched, (reference, direct, original, fn), None, None
+    slot.__setstate__(direct)  # So that a recursion goes as deep as it would in the caller.
+    try:
+        value = direct[0](*direct[1], *args, **kwargs)
+    finally:
+        if slot.args is direct[1]:  # Else another thread's call has brought a newer function.
+            slot.__setstate__(watched)
+    if id(type(value)) not in functions.LEAVES:
+        generators.guard_made(value, original, getattr(fn, "__qualname__", type(fn).__name__))
+    return value
 
 
 def _call_method(fn: Callable[..., Any], owners: set[int], /, *args: Any, **kwargs: Any) -> Any:

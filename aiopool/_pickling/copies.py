@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .._errors import describe
-from . import introspection
+from . import script_globals
 
 _Attributes = dict[str, Any]
 _ABSENT = object()
@@ -58,6 +58,10 @@ def add(cls: type) -> None:
     _copies[cls] = _Copy()
 
 
+def is_copy(cls: type) -> bool:
+    return type(cls).__hash__ is not None and cls in _copies
+
+
 @contextlib.contextmanager
 def without_hooks(bases: tuple[type, ...]) -> Iterator[None]:
     """Keep copied bases from seeing a subclass that is still empty. What they did to the original comes with it."""
@@ -100,7 +104,7 @@ def fill_class(cls: type, contents: Any) -> None:
         _refresh(cls, copy, fixed, live)
     except Exception as problem:
         raise refusal(cls.__qualname__, problem) from problem
-    introspection.publish(cls)
+    script_globals.publish(cls)
 
 
 def _refresh(cls: type, copy: _Copy, fixed: Any, live: _Attributes) -> None:

@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from . import followups, introspection, modules, signatures
+from . import followups, introspection, modules, script_globals, signatures
 from .pack_state import PackState
 
 _SCOPE_KEYS = ("__name__", "__package__", "__file__")
 _SEES_ALL_GLOBALS = frozenset({"globals", "eval", "exec"})
+_FINDS_MODULES = frozenset({"modules", "import_module", "__import__"})
 _LOADS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL"})
 LEAVES = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes)))  # Types that hold no objects.
 _DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
@@ -57,8 +58,12 @@ def examine(code: CodeType) -> Code:
         deletes = frozenset(step.argval for step in steps if step.opname == "DELETE_GLOBAL")
         attributes = frozenset(name for inner in nested(code) for name in inner.co_names)
         imports = frozenset(_imports(steps))
-        if dynamic := not _SEES_ALL_GLOBALS.isdisjoint(reads):
-            reads |= dict.fromkeys(_names_in_strings(code, steps, evaluated="eval" in reads or "exec" in reads))
+        constants = [step.argval for step in steps if step.opname == "LOAD_CONST"]
+        names_main = "__name__" in reads or any(type(value) is str and value == "__main__" for value in constants)
+        finds_main = "__main__" in imports or (names_main and not _FINDS_MODULES.isdisjoint(attributes))
+        if dynamic := finds_main or not _SEES_ALL_GLOBALS.isdisjoint(reads):
+            reads |= dict.fromkeys(_names_in_strings(code, constants, evaluated="eval" in reads or "exec" in reads))
+            reads |= dict.fromkeys(name for name in attributes if finds_main and not name.startswith("__"))
         foreign = bool(writes or dynamic or reads.keys() - vars(builtins).keys())
         patched = not _is_literal(code)
         data = marshal.dumps(_with_constants(code, None) if patched else code)
@@ -68,10 +73,9 @@ def examine(code: CodeType) -> Code:
     return entry[1]
 
 
-def _names_in_strings(code: CodeType, steps: list[dis.Instruction], evaluated: bool) -> Iterator[str]:
+def _names_in_strings(code: CodeType, constants: list[Any], evaluated: bool) -> Iterator[str]:
     """Yield the globals that ``globals()["name"]`` or ``eval("name + 1")`` may stand for."""
-    loaded = [step.argval for step in steps if step.opname == "LOAD_CONST"]
-    for constant in loaded:
+    for constant in constants:
         for text in constant if type(constant) in (tuple, frozenset) else (constant,):
             if type(text) is str and evaluated:
                 own = (*code.co_varnames, "__builtins__")
@@ -227,9 +231,7 @@ def reduce_function(fn: FunctionType, packing: PackState) -> Any:
             packing.amend(str(names.get("__name__")), values)
         carried += values.values()
         if form.code.dynamic:
-            others = introspection.other_globals(names)
-            for name in form.code.reads:
-                others.pop(name, None)
+            others = script_globals.other_globals(names, form.code.reads)
     if fn.__closure__:
         cells = [memo.setdefault(id(cell), []) for cell in fn.__closure__]
         contents = cell_values(fn)
@@ -319,8 +321,8 @@ def _fill(fn: FunctionType, state: Any) -> None:
     values, contents, submodules, extras, others, constants = state
     if constants:
         fn.__code__ = _with_constants(fn.__code__, constants)
-    if others:
-        introspection.add_other_globals(fn.__globals__, others)
+    if others is not None:
+        script_globals.add_other_globals(fn.__globals__, others)
     if extras:
         fn.__defaults__, fn.__kwdefaults__, fn.__dict__ = extras
     if contents:

@@ -2,6 +2,9 @@
 
 A copy that is common to many jobs may not be drawn from. Any other travels with a ticket for the state that the
 generator was in. The first job that draws uses the ticket up, and a later one with the same ticket fails.
+
+A generator that a script's cache has made in a worker claims the state that it began in, whenever a job draws from it.
+The caller grants each state to one generator, so a factory that seeds alike in every worker fails in all but one.
 """
 
 from __future__ import annotations
@@ -11,20 +14,26 @@ import ctypes
 import functools
 import gc
 import itertools
+import operator
 import pickle
 import sys
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from .. import _locks
 from .._errors import SerializationError
-from . import guards, modules
+from . import functions, guards, modules
 from .exceptions import Raised
+from .followups import Step
 from .pack_state import Mode, PackState
 
 _MT19937_BYTES = 625 * 4  # Its words and its position among them.
 _REMEMBERED = 4096  # Used tickets of one generator. Only those of jobs in flight can come again.
+_MOST_CLAIMS = 16384  # A few megabytes. Only a generator that has been idle for as many others is forgotten.
+_LOOKED_AT = 256  # Objects within what a cached function returns.
 _TORCH = "torch._C", "Generator"
 _Ticket = tuple[int, int]  # The generator's id, and the serial number of its state.
 
@@ -63,6 +72,10 @@ KINDS = {
 _Name = tuple[str, str]
 
 
+def _loaded_kinds() -> list[tuple[type, _Kind]]:
+    return [(cls, kind) for (at, name), kind in KINDS.items() if (cls := getattr(sys.modules.get(at), name, None))]
+
+
 def reduce_generator(name: _Name, generator: Any, packing: PackState) -> Any:
     if isinstance(generator, sys.modules["random"].SystemRandom if name[0] == "random" else ()):
         return type(generator), ()  # It has no state.
@@ -93,10 +106,7 @@ class _Draws(guards.Comparison):
     def judge(self, outcome: Any) -> Any:
         if self._ticket is None or self in guards.standing:
             return super().judge(outcome)
-        if type(outcome) is not Drawn:
-            outcome = Drawn(outcome, [])
-        outcome.tickets.append((self._ticket, self._name))
-        return outcome
+        return _checked(outcome, Step(_redeem, (self._ticket, self._name)))
 
     def after_setup(self) -> None:
         """Set-up may draw, as it does once on threads."""
@@ -110,14 +120,64 @@ def _repeat(name: str, who: str) -> Exception:
     )
 
 
+class _Made(guards.Guard):
+    """Guards a generator that a cache has made here, in every job, until nothing else refers to the generator."""
+
+    def __init__(self, generator: Any, kind: _Kind, cache: object, maker: str) -> None:
+        self.generator, self._kind = generator, kind
+        state = pickle.dumps(generator.__reduce_ex__(5)[1:])
+        start = cache, zlib.crc32(state), zlib.adler32(state)
+        self._claim = Step(_claim, (start, (modules.process, next(_serials)), type(generator).__name__, maker))
+        self._seen = kind.read(generator)
+
+    def changed(self) -> bool:
+        if self._kind.read(self.generator) != self._seen:
+            return True
+        if _references(self) <= _UNUSED and _made.pop(id(self.generator), None) is self:
+            guards.standing.remove(self)
+        return False
+
+    def reset(self) -> None:
+        self._seen = self._kind.read(self.generator)
+
+    def judge(self, outcome: Any) -> Any:
+        return _checked(outcome, self._claim)
+
+
+_made: dict[int, _Made] = {}  # By the id of the generator.
+
+
+def guard_made(value: object, cache: object, maker: str) -> None:
+    """Guard the generators in what a cached function has just returned. ``cache`` is the same in every worker."""
+    kinds, values = _loaded_kinds(), [value]
+    for item in values:  # It grows as we go.
+        cls = type(item)
+        if issubclass(cls, type | ModuleType) or (
+            type(item) is dict and ("__spec__" in item or "__builtins__" in item)
+        ):
+            continue  # What a module holds is not the cache's.
+        for base, kind in kinds:
+            if issubclass(cls, base) and id(item) not in _made:
+                with contextlib.suppress(Exception):  # A SystemRandom has no state.
+                    guards.standing.append(_made.setdefault(id(item), _Made(item, kind, cache, maker)))
+        if room := _LOOKED_AT - len(values):
+            values += [part for part in gc.get_referents(item)[:room] if id(type(part)) not in functions.LEAVES]
+
+
 class Drawn(NamedTuple):
-    """The outcome of a job that has drawn. Unpickling it gives the outcome, if the caller accepts the tickets."""
+    """The outcome of a job that has drawn. Unpickling it gives the outcome, unless one of the checks raises."""
 
     outcome: Any
-    tickets: list[tuple[_Ticket, str]]
+    checks: list[Step]
 
     def __reduce__(self) -> Any:
-        return _redeem, tuple(self)
+        return operator.getitem, (tuple(self), 0)
+
+
+def _checked(outcome: Any, check: Step) -> Drawn:
+    drawn = outcome if type(outcome) is Drawn else Drawn(outcome, [])
+    drawn.checks.append(check)
+    return drawn
 
 
 def failed(outcome: Any) -> bool:
@@ -135,7 +195,13 @@ class _Sent:
         self.used: deque[int] = deque(maxlen=_REMEMBERED)
 
 
+def _references(holder: _Sent | _Made) -> int:
+    return sys.getrefcount(holder.generator)
+
+
+_UNUSED = _references(_Sent(object()))  # The count of a generator that only its holder refers to.
 _lock = _locks.new()
+_claims: dict[object, object] = {}  # Under the lock. For each state in which a cached generator began, which one.
 _sent: dict[int, _Sent] = {}  # Under the lock. By id.
 _serials = itertools.count()
 _prune_at = 64  # Under the lock.
@@ -145,9 +211,7 @@ def _ticket(generator: Any, state: object) -> _Ticket:
     global _prune_at
     with _lock:
         if len(_sent) >= _prune_at:
-            probe = _Sent(object())
-            unused = sys.getrefcount(probe.generator)  # The count of one that only this table refers to.
-            for key in [key for key, sent in _sent.items() if sys.getrefcount(sent.generator) <= unused]:
+            for key in [key for key, sent in _sent.items() if _references(sent) <= _UNUSED]:
                 del _sent[key]
             _prune_at = 2 * len(_sent) + 64
         sent = _sent.get(id(generator)) or _sent.setdefault(id(generator), _Sent(generator))
@@ -156,14 +220,22 @@ def _ticket(generator: Any, state: object) -> _Ticket:
         return id(generator), sent.serial
 
 
-def _redeem(outcome: Any, tickets: list[tuple[_Ticket, str]]) -> Any:
+def _redeem(ticket: _Ticket, name: str) -> None:
+    key, serial = ticket
     with _lock:
-        for (key, serial), name in tickets:
-            if (sent := _sent.get(key)) is not None:
-                if serial in sent.used:
-                    raise _repeat(name, "the caller has not advanced it since another job drew, so each of them")
-                sent.used.append(serial)
-    return outcome
+        if (sent := _sent.get(key)) is not None:
+            if serial in sent.used:
+                raise _repeat(name, "the caller has not advanced it since another job drew, so each of them")
+            sent.used.append(serial)
+
+
+def _claim(start: object, claimant: object, name: str, maker: str) -> None:
+    with _lock:
+        holder = _claims[start] = _claims.pop(start, claimant)  # The one that was used last comes last.
+        if len(_claims) > _MOST_CLAIMS:
+            del _claims[next(iter(_claims))]
+    if holder != claimant:
+        raise _repeat(name, f"each worker that calls the cached function {maker}")
 
 
 # A worker's own
@@ -204,8 +276,7 @@ def swap_globals() -> None:
 
 def find_all() -> list[Callable[[], object]]:
     """Return a call that reseeds it for every generator in this process that is not frozen out of the collector."""
-    kinds = [(getattr(sys.modules[at], name), kind) for (at, name), kind in KINDS.items() if at in sys.modules]
-    objects = gc.get_objects()
+    kinds, objects = _loaded_kinds(), gc.get_objects()
     level = objects if "torch" in sys.modules else []
     while level:  # The collector tracks neither torch's generators nor containers that hold nothing else.
         level = [value for value in gc.get_referents(*level) if not gc.is_tracked(value)]

@@ -1,101 +1,45 @@
-"""Serves copied code that finds things without naming them: through ``globals()``, ``__main__`` or a base class."""
+"""Serves copied code that finds things without naming them: a class's subclasses, or what annotations name."""
 
 from __future__ import annotations
 
 import contextlib
 import re
-import sys
 import weakref
-from collections.abc import Iterable, Iterator
-from types import ModuleType
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
-from . import modules
+from . import copies, modules, script_globals
 from .followups import Copied, Step
 
 _RESOLVERS = frozenset({"get_type_hints", "get_annotations"})
 WORDS = _RESOLVERS | {"__subclasses__"}  # Code that mentions one needs follow-ups.
+_all_subclasses: Callable[[type], list[type]] = type.__subclasses__
 IDENTIFIER = re.compile(r"(?<![\w.])[^\W\d]\w*")
-
-
-class _LeftOut:
-    """Stands for a global of the caller's that did not travel. Any use of it is an error."""
-
-    def __init__(self, name: str) -> None:
-        object.__setattr__(self, "name", name)
-
-    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
-        name = object.__getattribute__(self, "name")
-        raise NameError(
-            f"the global {name!r} was not sent to the worker, as the job reaches it only through globals() or eval. "
-            "Name it in the function, or pass it as an argument"
-        )
-
-
-_BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
-_OTHERS = (
-    "getattribute setattr call repr str format bool hash eq ne lt le gt ge len iter next contains getitem setitem "
-    "delitem int float index round neg pos abs invert enter exit await fspath instancecheck subclasscheck"
-)
-for _name in (*_OTHERS.split(), *(side + name for name in _BINARY.split() for side in ("", "r"))):
-    setattr(_LeftOut, f"__{_name}__", _LeftOut._refuse)
-
-
-def other_globals(scope: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
-    """Return the names in a scope. Those that stand for a constant come with it, as ``is`` cannot be made to raise."""
-    return {
-        name: (value,) if value is None or type(value) is bool else ()
-        for name, value in scope.copy().items()
-        if type(name) is str and not name.startswith("__")
-    }
-
-
-def add_other_globals(scope: dict[str, Any], others: dict[str, tuple[Any, ...]]) -> None:
-    for name, constant in others.items():
-        if name not in scope:
-            scope[name] = constant[0] if constant else _LeftOut(name)
-
-
-_published: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
-
-
-class _Main(ModuleType):
-    """A worker's ``__main__``. It shows the copied classes, but keeps none alive until someone asks for them all."""
-
-    def __getattr__(self, name: str) -> type:
-        if (cls := _published.get(name)) is None:
-            raise AttributeError(f"the worker's __main__ has only the classes that calls brought, and no {name!r}")
-        return cls
-
-    @property
-    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
-        scope = modules.namespace("__main__")
-        scope.update(_published)
-        return scope
-
-
-def publish(cls: type) -> None:
-    """Let pickle and ``get_type_hints`` find a copied class. An executor's ``__main__`` is the user's, and stays so."""
-    name = cls.__qualname__
-    if _published.get(name) is not cls and cls.__module__ == "__main__" and name.isidentifier() and modules.in_worker():
-        if type(main := sys.modules["__main__"]) is ModuleType:
-            main.__class__ = _Main
-        modules.namespace("__main__").pop(name, None)
-        _published[name] = cls
 
 
 def required(copied: Copied) -> Iterator[Step]:
     if "__subclasses__" in copied.mentions:
         for cls in copied.classes:  # Each step adds to them.
-            yield Step(_keep_subclasses, (cls, type.__subclasses__(cls)))
+            yield Step(_keep_subclasses, (cls, _all_subclasses(cls)))
 
 
 _subclasses: dict[tuple[str, str], list[type]] = {}  # A class refers to its own only weakly.
+_gone: weakref.WeakSet[type] = weakref.WeakSet()  # Copies whose originals the caller no longer lists as subclasses.
+
+
+def _listed(cls: type) -> list[type]:
+    return [subclass for subclass in _all_subclasses(cls) if not (copies.is_copy(subclass) and subclass in _gone)]
 
 
 def _keep_subclasses(cls: type, subclasses: list[type]) -> None:
+    """Make ``cls.__subclasses__()`` list what the original does, in its order."""
     _subclasses[cls.__module__, cls.__qualname__] = subclasses
-    if type.__subclasses__(cls) != subclasses:
+    _gone.difference_update(filter(copies.is_copy, subclasses))
+    if _all_subclasses(cls) != subclasses:
+        # Only its death takes a class off that list, and a handle or a cache may keep it alive.
+        _gone.update(other for other in _all_subclasses(cls) if copies.is_copy(other) and other not in subclasses)
+        if copies.is_copy(cls) and _listed(cls) != _all_subclasses(cls) and "__subclasses__" not in vars(cls):
+            type.__setattr__(cls, "__subclasses__", classmethod(_listed))
         for subclass in subclasses:
             with contextlib.suppress(TypeError):
                 type.__setattr__(subclass, "__bases__", subclass.__bases__)  # This moves it to the end of the list.
@@ -132,6 +76,7 @@ def _names_in_annotations(owner: Any) -> set[str]:
 
 def _define(owner: Any, name: str, value: object) -> None:
     if not isinstance(owner, type):
-        owner.__globals__.setdefault(name, value)
+        if script_globals.is_missing(owner.__globals__, name):
+            owner.__globals__[name] = value
     elif owner.__module__ == "__main__" and modules.in_worker():
         modules.namespace("__main__")[name] = value

@@ -481,3 +481,167 @@ def test_a_handle_has_its_own_cache_and_shares_the_initializers_globals(tmp_path
                 assert await pool.schedule(job, 2) == (10, "EUR", 3)
         """,
     )
+
+
+def test_a_handles_cache_is_part_of_its_snapshot(tmp_path):
+    check(
+        tmp_path,
+        """
+        load = functools.cache(lambda: os.urandom(8))
+
+        async def main():
+            handle = await pool.register(load)
+            first = await handle()
+            load.cache_clear()
+            assert await handle() == first != await (await pool.register(load))()
+        """,
+    )
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        "numpy.random.default_rng(seed).random",
+        "numpy.random.RandomState(seed).random",
+        "random.Random(seed).random",
+        "(lambda held: lambda: held['rng'].random())({'rng': random.Random(seed)})",
+    ],
+)
+def test_workers_do_not_repeat_the_numbers_of_a_cached_generator(tmp_path, factory):
+    check(
+        tmp_path,
+        f"""
+        import numpy, random
+
+        @functools.cache
+        def source(seed):
+            return {factory}
+
+        def draw(seed):
+            return source(seed)()
+
+        async def main():
+            alone = source.__wrapped__(0)
+            expected = [alone() for _ in range(4)]
+            async with aiopool.Pool(0, 1, "process") as other:
+                assert [await other.schedule(draw, 0), *await other.map(draw, [0] * 3)] == expected
+                assert await pool.schedule(lambda: callable(source(0)))
+                for _ in range(2):
+                    text = await refused(draw, 0)
+                    assert "function source" in text and "aiopool.rng()" in text, text
+                [error] = await pool.map(await pool.register(draw), [0], return_exceptions=True)
+                assert isinstance(error, aiopool.SerializationError)
+                assert await pool.schedule(draw, None) != await other.schedule(draw, None)
+                source.cache_clear()
+                assert await pool.schedule(draw, 0) == expected[0]
+        """,
+    )
+
+
+def test_a_cache_recurses_as_deep_as_in_the_caller_and_lets_go_of_generators(tmp_path):
+    check(
+        tmp_path,
+        """
+        import random, weakref
+
+        @functools.cache
+        def depth(n):
+            return n and depth(n - 1) + 1
+
+        @functools.lru_cache(1)
+        def source(seed):
+            return random.Random(seed)
+
+        def watch(seed):
+            vars(os).setdefault("watched", []).append(weakref.ref(source(seed)))
+            return sum(reference() is not None for reference in os.watched)
+
+        async def main():
+            assert await pool.schedule(depth, 400) == depth(400)
+            assert max([await pool.schedule(watch, seed) for seed in range(6)]) <= 2
+        """,
+    )
+
+
+def test_a_global_that_was_left_out_is_refused_where_it_is_looked_up(tmp_path):
+    check(
+        tmp_path,
+        """
+        OTHER = [3]
+
+        def assign():
+            global OTHER
+            OTHER = 5
+
+        def replace(name):
+            found = name in globals()
+            globals()[name] = 4
+            return found, globals()[name]
+
+        async def main():
+            for job in (
+                lambda name: type(globals()[name]),
+                lambda name: globals().get(name) is None,
+                lambda name: type(eval(name)),
+                lambda name: getattr(sys.modules["__main__"], name, None),
+                lambda name: vars(sys.modules[__name__]).get(name),
+            ):
+                assert "'OTHER' was not sent" in await refused(job, "OTHER")
+            assert await pool.schedule(replace, "OTHER") == (True, 4)
+            assert await pool.schedule(lambda name: (assign(), globals()[name]), "OTHER") == (None, 5)
+            assert await pool.schedule(lambda name, _: globals()[name], "OTHER", lambda: OTHER) == [3]
+            assert "OTHER" in await pool.schedule(lambda: list(globals()))
+        """,
+    )
+
+
+def test_a_scripts_function_finds_its_globals_in_main(tmp_path):
+    check(
+        tmp_path,
+        """
+        RATE = 2
+
+        def imported():
+            import __main__
+            __main__.RATE += 1
+            return RATE
+
+        async def main():
+            global RATE
+            for RATE in 2, 3:
+                assert await pool.schedule(lambda: getattr(sys.modules["__main__"], "RATE", 0)) == RATE
+                assert await pool.schedule(lambda: sys.modules[__name__].RATE) == RATE
+                assert await pool.schedule(imported) == RATE + 1
+            for name in "absent", "gc":
+                assert await pool.schedule(lambda: getattr(sys.modules["__main__"], name, 7)) == 7
+        """,
+    )
+
+
+def test_subclasses_are_those_that_the_caller_has_now(tmp_path):
+    check(
+        tmp_path,
+        """
+        import gc
+
+        class Base: pass
+        class Kept(Base): pass
+
+        def names():
+            return [cls.__name__ for cls in Base.__subclasses__()]
+
+        def with_its_own():
+            class Local(Base): pass
+            return names()
+
+        async def main():
+            for name in "First", "Second":
+                made = type(name, (Base,), {})
+                await pool.schedule(lambda cls: vars(os).setdefault("held", []).append(cls), made)
+                assert await pool.schedule(names) == names() == ["Kept", name]
+                del made
+                gc.collect()
+                assert await pool.schedule(names) == names() == ["Kept"]
+            assert await pool.schedule(with_its_own) == ["Kept", "Local"]
+        """,
+    )
