@@ -26,7 +26,7 @@ _ATOMS = type(None), bool, int, float, str, bytes
 _ABC_STATE = "_abc_impl"
 # What Python and the libraries that build classes note about one, and never change in place.
 _METADATA = ("__dataclass_", "__pydantic_", "__attrs_", "__annotations", "__orig_bases__", "__slot", _ABC_STATE)
-_KNOWN_BY_NAME = type(functools.cache(len)), *hints.KINDS, *hints.PARTS  # The codec can send them by value.
+_KNOWN_BY_NAME = type(functools.cache(len)), *hints.KINDS, *hints.PARTS  # Only our own pickler can send them by value.
 _ABSENT = object()
 _body = operator.attrgetter("__code__")
 _absences = itertools.repeat(_ABSENT)
@@ -62,7 +62,9 @@ class Blueprint(NamedTuple):
     needs: tuple[object, ...]  # The same for `fixed`.
     live: tuple[str, ...]  # The attributes that travel on every call.
     names: tuple[str, ...]  # All attributes.
-    pins: list[tuple[Mapping[str, Any], tuple[str, ...], tuple[object, ...]]]  # The pins, by namespace.
+    pins: list[
+        tuple[Mapping[str, Any], tuple[str, ...], tuple[object, ...]]
+    ]  # Names, and what they must still stand for.
     methods: tuple[FunctionType, ...]
     bodies: list[object]  # What `_body` gave for each of them.
     abc_token: object

@@ -66,8 +66,7 @@ def reduce_exception(error: BaseException, packing: object) -> Any:
     cls = type(error)
     if (base := _builtin_base(cls)) is None:
         return NotImplemented
-    reduced: Any = base.__reduce__(error)
-    _, arguments, *extra = reduced
+    _, arguments, *extra = base.__reduce__(error)
     if cls.__getstate__ is not base.__getstate__:
         return _make, (cls, base, arguments), error.__getstate__()
     state = dict(extra[0] or {}) if extra else {}

@@ -209,7 +209,7 @@ def _extras(fn: FunctionType) -> tuple[Any, ...] | None:
 
 
 def reduce_function(fn: FunctionType, packing: PackState) -> Any:
-    if fn is _make:  # It comes with every copy.
+    if fn is _make:  # Every copied function is rebuilt by it.
         return NotImplemented
     if (address := address_of(fn)) is not None:
         # Pickle must write our own rebuilding functions by itself, or it would never get started.
@@ -219,7 +219,7 @@ def reduce_function(fn: FunctionType, packing: PackState) -> Any:
     form, memo, extras = _form(fn), packing.memo, _extras(fn)
     scope = cells = values = contents = others = None
     carried: list[Any] = []
-    # Pickle's memo makes the functions of one scope share this dict, and closures share the lists below.
+    # Functions with the same globals get one dict, and closures one list for each cell, so their copies share them too.
     if form.module is None and _names_globals(fn, form.code):
         names = fn.__globals__
         scope = memo.setdefault(id(names), {})
@@ -334,8 +334,3 @@ def _fill(fn: FunctionType, state: Any) -> None:
         fn.__globals__.update(values)
         if on_copy is not None:
             on_copy(fn)
-
-
-def reduce_cached_property(attribute: functools.cached_property[Any], packing: PackState) -> Any:
-    """Before Python 3.12 it holds a lock, which cannot be pickled."""
-    return type(attribute), (attribute.func,), {"attrname": attribute.attrname}

@@ -160,6 +160,7 @@ def guard_made(value: object, cache: object, maker: str) -> None:
             if issubclass(cls, base) and id(item) not in _made:
                 with contextlib.suppress(Exception):  # A SystemRandom has no state.
                     guards.standing.append(_made.setdefault(id(item), _Made(item, kind, cache, maker)))
+                    guards.on_new()
         if room := _LOOKED_AT - len(values):
             values += [part for part in gc.get_referents(item)[:room] if id(type(part)) not in functions.LEAVES]
 
@@ -258,7 +259,7 @@ def _global_generators() -> Iterator[tuple[str, Callable[[], Any], Callable[[Any
 
 
 def reseed_globals() -> None:
-    for _, _, _, reseed in _global_generators():
+    for *_, reseed in _global_generators():
         reseed()
 
 

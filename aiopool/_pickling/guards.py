@@ -56,6 +56,7 @@ class _Current(threading.local):
 
 current = _Current()  # Those of the job that this thread is unpacking or running.
 standing: list[Guard] = []  # Those of every job in this worker process.
+on_new: Callable[[], object] = lambda: None  # noqa: E731 (tells a running chunk that `standing` has grown)
 
 
 def any_changed() -> bool:

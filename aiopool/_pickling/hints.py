@@ -1,4 +1,4 @@
-"""Sends the type hints that pickle only knows by name, and that a class drags along in its annotations."""
+"""Sends the type hints that pickle only knows by name, and that a class brings in its annotations."""
 
 from __future__ import annotations
 

@@ -53,20 +53,17 @@ def _reduce_cached(wrapper: Any, packing: PackState) -> Any:
     return caches.reduce_cached(wrapper, packing)
 
 
-def _reduce_lease(lease: Lease, packing: PackState) -> Any:
-    return segments.held, (packing.refer(lease),)
-
-
 _FAMILIES: list[tuple[type, Reducer]] = [
     (FunctionType, _reduce_function),
     (type, _reduce_class),
     (BaseException, exceptions.reduce_exception),
     (ModuleType, modules.reduce_module),
     (ContextVar, identities.reduce_variable),
-    (Lease, _reduce_lease),
+    (Lease, lambda lease, packing: (segments.held, (packing.refer(lease),))),
     (enum.Enum, enums.reduce_member),
     *((kind, hints.reduce_hint) for kind in (*hints.KINDS, *hints.PARTS)),
-    (functools.cached_property, functions.reduce_cached_property),
+    # Before Python 3.12 it holds a lock, which cannot be pickled.
+    (functools.cached_property, lambda value, packing: (type(value), (value.func,), {"attrname": value.attrname})),
     (type(functools.cache(len)), _reduce_cached),
 ]
 

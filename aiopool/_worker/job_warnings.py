@@ -19,7 +19,7 @@ class WarningForwarder:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._show_here = warnings.showwarning
-        self.used = False  # Python has noted a warning as shown, which must not hide it from a later job's caller.
+        self.used = False  # Python has noted a warning as shown. That has to be forgotten before the next job.
         warnings.showwarning = self._forward
 
     def _forward(self, message: Any, category: type, filename: str, lineno: int, *rest: Any, **more: Any) -> None:

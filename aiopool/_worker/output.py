@@ -34,14 +34,11 @@ def _describe(dtype: Any) -> str:
 
 def _lost_in(array: Array, result: Any) -> str | None:
     """Return the part of a result that assigning it to an array would drop without a word."""
-    if is_masked(result) and not is_masked(array) and any(mask.view("u1").any() for mask in _masks(result)):
+    masks = [] if is_masked(array) else NDARRAYS.buffers(result)[1:]
+    if any(np.ascontiguousarray(mask).view("u1").any() for mask in masks):
         return "mask"
     has_unit = is_instance(result, "astropy.units", "Quantity") and result.unit != ""
     return "unit" if has_unit and not is_instance(array, "astropy.units", "Quantity") else None
-
-
-def _masks(result: Array) -> list[Array]:
-    return [np.ascontiguousarray(mask) for mask in NDARRAYS.buffers(result)[1:]]
 
 
 class Output:
@@ -106,7 +103,7 @@ class Output:
             raise ValueError(
                 f"fn returned shape {result.shape} for the block at {start}, but {self._target} needs {place.shape}"
             )
-        # Rounding to a narrower float is what its owner asked for. Wrapping an integer or cutting a string is not.
+        # Rounding to a narrower float is what `out` asks for. Wrapping an integer or cutting a string is not.
         casting: Any = "same_kind" if self.chosen and place.dtype.kind in "fc" else "safe"
         if not np.can_cast(result.dtype, place.dtype, casting):
             raise TypeError(

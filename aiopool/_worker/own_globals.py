@@ -49,6 +49,7 @@ def initialize(initializer: Callable[[], object]) -> dict[str, set[str]]:
 
 
 def _adopt(fn: FunctionType) -> None:
+    """Give a function that has just arrived the initializer's values of those globals."""
     _lend(fn.__globals__)
     copies.repeat_for_snapshot(functools.partial(_lend, fn.__globals__))
 

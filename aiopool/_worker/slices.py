@@ -54,7 +54,8 @@ def _labels(kind: LabelledKind, result: Any, axis: int, source: Axes | None) -> 
     columns = [other for other in source.others if is_instance(other, "pandas", "Index")]
     if any(name is not None and name in other for name in labels.names for other in columns):
         return None, True  # As after set_index().
-    if not counted and _same_set(labels, source.labels):
+    comparable = not counted and labels.dtype == source.labels.dtype and labels.nlevels == source.labels.nlevels
+    if comparable and labels.isin(source.labels).all() and source.labels.isin(labels).all():
         raise ValueError(
             "fn changed the order of its rows, which a block cannot do for the whole. Reorder the joined result instead"
         )
@@ -63,11 +64,6 @@ def _labels(kind: LabelledKind, result: Any, axis: int, source: Axes | None) -> 
 
 def _is_range(labels: Any) -> bool:
     return is_instance(labels, "pandas", "RangeIndex")
-
-
-def _same_set(one: Any, other: Any) -> bool:
-    comparable = one.dtype == other.dtype and one.nlevels == other.nlevels
-    return bool(comparable and one.isin(other).all() and other.isin(one).all())
 
 
 def compute(
