@@ -16,11 +16,9 @@ from time import monotonic_ns
 
 from .. import _platform
 from . import segments
-from .segments import Arena, Lease
+from .segments import Arena, Lease, forking
 
 LOCKED, UNTRACKED = 1, 2  # Bits of a fork mark. Without a lock, nothing tells when the child has gone.
-
-in_progress: dict[int, dict[Arena, int | None]] = {}  # The locked descriptors of each thread that is forking.
 
 
 def _detach(visible: list[Lease]) -> None:
@@ -44,16 +42,16 @@ def _protect(locked: dict[Arena, int | None]) -> None:
 def _before() -> None:
     with segments.lock:
         own = [arena for arena in segments.arenas.copy().values() if not arena.inherited]
-        locked = in_progress[get_ident()] = {arena: _platform.lock_from(arena.fd, monotonic_ns()) for arena in own}
+        locked = forking[get_ident()] = {arena: _platform.lock_from(arena.fd, monotonic_ns()) for arena in own}
     _protect(locked)
 
 
 def _after_in_parent() -> None:
-    locked, now = in_progress.get(get_ident(), {}), monotonic_ns()
+    locked, now = forking.get(get_ident(), {}), monotonic_ns()
     try:
         _protect(locked)  # Again, for arrays that other threads received just before the fork.
     finally:
-        in_progress.pop(get_ident(), None)
+        forking.pop(get_ident(), None)
         for fd in locked.values():
             if fd is not None:
                 _platform.unlock_from(fd, now + 1)
@@ -64,13 +62,13 @@ def _after_in_child() -> None:
     _detach(segments.in_users_hands())
     for arena in segments.arenas.values():
         arena.inherited = True
-    for locked in in_progress.values():
+    for locked in forking.values():
         for fd in locked.values():
             if fd is not None:
                 with contextlib.suppress(OSError):  # Then the descriptor keeps the lock.
                     _platform.map_file(fd, 0, 1)
                     os.close(fd)
-    in_progress.clear()
+    forking.clear()
 
 
 if _platform.POSIX:

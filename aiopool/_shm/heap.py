@@ -78,7 +78,8 @@ class Heap:
     def allocate(self, nbytes: int, *, shared: bool = False, zeroed: bool = False) -> tuple[Lease, bool]:
         size = segments.slot_size(nbytes)
         with segments.lock:
-            self._list_freed()
+            if self._freed:
+                self._list_freed()
             for free_list in self._free_lists[size, shared]:
                 arena = free_list.arena
                 # Reusing the gaps of a private arena would split its one mapping into thousands.
@@ -90,7 +91,8 @@ class Heap:
                 free_list, key = self._take_cold((size, shared), nbytes)
                 warm, arena = False, free_list.arena
             free_list.busy += 1
-            self.sizes[key], self._allocated_at[key] = nbytes, monotonic_ns()
+            self.sizes[key] = nbytes
+            self._allocated_at[key] = monotonic_ns()
             if shared:
                 self.shared.add(key)
             lease = arena.lease(key, shared)
@@ -191,7 +193,7 @@ class Heap:
             free_list.untracked = True
         else:
             # A fork that is under way may not have marked this slot yet.
-            if mark or (forks.in_progress and _platform.LINUX):
+            if mark or (segments.forking and _platform.LINUX):
                 if (forked_at := _platform.find_lock(arena.fd, self._allocated_at[key], freed_at)) is not None:
                     self._pinned[arena, forked_at].append((key, freed_at))
                     return
@@ -297,7 +299,7 @@ _trimming = _thread.allocate_lock()  # Held while it runs.
 
 
 def _start_trim_thread() -> None:
-    if _trimming.acquire(blocking=False):
+    if not _trimming.locked() and _trimming.acquire(blocking=False):
         try:
             _thread.start_new_thread(_keep_trimming, ())  # Unlike threading.Thread, this is safe in a finalizer.
         except RuntimeError:  # The interpreter is exiting, or has no thread to spare.

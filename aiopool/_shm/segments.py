@@ -28,7 +28,7 @@ lock = _locks.new()
 
 def slot_size(nbytes: int) -> int:
     """Round up to a power of two. The pages beyond ``nbytes`` are never touched, so they cost nothing."""
-    return max(_SMALLEST_SLOT, 1 << (nbytes - 1).bit_length())
+    return 1 << (nbytes - 1).bit_length() if nbytes > _SMALLEST_SLOT else _SMALLEST_SLOT
 
 
 def arena_of(key: int) -> int:
@@ -72,7 +72,8 @@ class Arena:
         self.number, self.fd, self.slot, self.count = number, fd, slot, count
         self.first_key = number << _SLOT_BITS
         self.on_free = on_free  # Runs in a finalizer.
-        self.inherited = False  # It came through a fork, so this process may since have closed ``fd``.
+        self.pid = os.getpid()  # A forked child leaves the arena alone, and may have closed ``fd``.
+        self.inherited = False  # A quicker way to tell, except during a fork.
         self.private = False  # Under the lock. Even the slots without a lease are mapped copy-on-write.
         self._detached: set[int] = set()  # Under the lock. The leased slots that are mapped copy-on-write.
         try:
@@ -129,7 +130,10 @@ class Arena:
         return discarded
 
     def _vacate(self, key: int, reference: object, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if exiting() or self.inherited:  # At exit any module's globals may be gone, this one's too.
+        if exiting():  # Any module's globals may be gone by now, this one's too.
+            return
+        # A child frees the objects of its parent's other threads before any fork hook can set `inherited`.
+        if self.inherited or (forking and self.pid != os.getpid()):
             return
         if self.private or key in self._detached:
             self._reset(key)
@@ -148,6 +152,7 @@ class Arena:
 
 arenas: dict[int, Arena] = {}  # Changed under the allocator's lock.
 leases: dict[int, weakref.ref[Lease]] = {}  # By key. The allocator removes dead entries.
+forking: dict[int, dict[Arena, int | None]] = {}  # For each thread that is forking, its locks: see `forks`.
 _by_address: tuple[list[int], list[Arena]] = ([], [])  # Replaced whole, so readers need no lock.
 
 

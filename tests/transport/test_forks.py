@@ -140,3 +140,27 @@ def test_scattered_arrays_cost_a_fork_few_mappings(tmp_path, forker):
             assert max(count, mappings()) < 200
     """
     check_script(tmp_path, PRELUDE + source)
+
+
+def test_a_child_frees_nothing_of_the_threads_that_it_lacks(tmp_path):
+    source = """
+        import threading
+
+        def hold(local):
+            local.array = aiopool.zeros(100_000)  # The child drops this before any fork hook runs.
+            local.array[:] = flags[READY] = 1
+            wait_for(lambda: flags[GO])
+            flags[VERDICT] = 1 if local.array.all() else -1
+
+        async def main():
+            threading.Thread(target=hold, args=[threading.local()]).start()
+            wait_for(lambda: flags[READY])
+            freed = []
+            for arena in heap.segments.arenas.values():
+                arena.on_free = freed.append
+            if not (pid := os.fork()):
+                os._exit(len(freed))
+            status = os.waitpid(pid, 0)[1]
+            assert verdict() and status == 0
+    """
+    check_script(tmp_path, PRELUDE + source)
