@@ -9,20 +9,20 @@ import sys
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from time import perf_counter
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from .._core.futures import wait_out
 from .._core.jobs import Part, counts_as_cancelled
 from .._errors import add_note
 from .._pickling.exceptions import Raised
 from .._pickling.pack_state import Mode
-from .._worker.items import run_items
+from .._worker.items import Reply, Terms, run_items
 from .._worker.records import LARGEST_CHUNK, Journal, open_records
 from .group import Call, CallGroup
 
 _CHUNK_BYTES = 2 << 20  # What a chunk may carry there and back.
 _WIDEST_SPREAD = 64  # Items that are queued one by one in place of a chunk.
-_SINGLES_FIRST = 32  # Items of a lazy stream that go one by one, as its consumer may want only a few.
+_SINGLES_FIRST = 32  # Items of an iterated map that go one by one, as its consumer may want only a few.
 _LEAD = 32  # Finished chunks for each worker that may wait behind a slow one.
 
 
@@ -32,18 +32,26 @@ def _bulk(value: object) -> int:
 
 
 def _number_errors(results: list[Any], start: int, suspects: int) -> None:
-    """``suspects`` is how many items, from its own on, an error may be from."""
+    """Note its item's index on each error. If that is not known, it is one of ``suspects`` items from there on."""
     for index, result in enumerate(results, start):
         if type(result) is Raised:
             which = f"item {index}" if suspects == 1 else f"one of the items {index} to {index + suspects - 1}"
             add_note(result.error, f"Raised by {which} of aiopool's map.")
 
 
+class _Chunk(NamedTuple):
+    """The tag of a part."""
+
+    start: int  # The index of its first item.
+    items: list[Any]
+    journal: Journal | None
+
+
 class ChunkFeeder:
     """Everything here runs on the caller's loop. Use it with ``async with``, and call `take` until it gives nothing.
 
     A chunk stops early when its time is up, and the rest of it is queued again. So a run of slow items among quick
-    ones holds a worker for one item only. Where the consumer can tell, a `Journal` pins a fault on its one item.
+    ones holds a worker for one item only. If the consumer gets the results beside a crash, a `Journal` saves them.
     """
 
     def __init__(
@@ -55,7 +63,7 @@ class ChunkFeeder:
         mode: Mode = Mode.COPIED,
         star: bool = False,  # Items are tuples of arguments.
         ordered: bool = True,
-        lazy: bool = False,  # A consumer sets the cost_model, and sees every result that comes before an error.
+        lazy: bool = False,  # The consumer sets the pace, and sees every result that comes before an error.
         gathered: bool = False,  # All results are kept anyway, so there is no point in holding back.
         prefetch: int | None = None,
         go_on: bool = False,  # An item's error is its result.
@@ -66,12 +74,12 @@ class ChunkFeeder:
         group.holds_pool = not lazy
         self._chunk_time = call.engine.chunk_time
         remote = call.copies and call.engine.kind == "executor"  # Its workers cannot map a journal.
-        terms = star, go_on, 2 * self._chunk_time, call.copies, remote, call.name
+        terms: Any = tuple(Terms(star, go_on, 2 * self._chunk_time, call.copies, remote, call.name))
         self._body = group.share(functools.partial(run_items, fn, terms), mode)
         self._source, self._ordered, self._lazy, self._gathered = source, ordered, lazy, gathered
         self._prefetch, self._go_on = prefetch, go_on
         self._name = call.name
-        self._singly = group.spec.timeout is not None or (go_on and remote)  # Each item is a job for the batcher.
+        self._singly = group.spec.timeout is not None or (go_on and remote)  # Each item is a job of its own.
         self._journaled = call.copies and not remote and (lazy or go_on)
         self._journals: list[Journal] = []  # Those that no chunk is using.
         self._fitting: float = LARGEST_CHUNK  # Results that a journal is expected to hold.
@@ -167,7 +175,7 @@ class ChunkFeeder:
                 items, self._fitting, self._size = items[:1], 1, 1
             else:
                 journal.clear()
-        self._flying.add(self.group.add(self._body, (items, journal), self._on_end, (start, items, journal)))
+        self._flying.add(self.group.add(self._body, (items, journal), self._on_end, _Chunk(start, items, journal)))
 
     def _pull(self, count: int) -> list[Any]:
         items: list[Any] = []
@@ -220,12 +228,12 @@ class ChunkFeeder:
             self.group.fail(error)
         elif self._error is None or index < self._error[0]:
             self._error = index, error
-            for part in [part for part in self._flying if part.tag[0] >= index]:
+            for part in [part for part in self._flying if part.tag.start >= index]:
                 self.group.cancel(part)
 
     def _on_end(self, part: Part) -> None:
         self._flying.discard(part)
-        group, failure, reply = self.group, part.failure, part.value
+        group, failure, fields = self.group, part.failure, part.value
         start, items, journal = part.tag
         part.tag = part.value = None
         if self._closed or (self._error is not None and start >= self._error[0]):
@@ -240,19 +248,19 @@ class ChunkFeeder:
             half = len(items) // 2
             self._backlog.extendleft([(start + half, items[half:]), (start, items[:half])])
         else:
-            results, failed, full, seconds = reply if failure is None else ([Raised(failure)], True, False, 0)
-            suspects = 1
+            reply = Reply._make(fields) if failure is None else Reply([Raised(failure)], failed=True)
+            results, suspects = reply.results, 1
             if failure is not None and journal is not None:
                 results[:0] = open_records(journal.read(), self._name)
             elif failure is not None:  # It ends the call, unless the item was alone.
                 start, suspects = (start, len(items)) if part.item is None else (start + max(part.item, 0), 1)
-            if failed and self._numbered:
+            if reply.failed and self._numbered:
                 _number_errors(results, start, suspects)
             if len(results) < len(items):
                 self._backlog.append((start + len(results), items[len(results) :]))
             if failure is None:
-                self._resize(len(results), seconds, full, _bulk(items[0]) + _bulk(results[0]))
-            self._accept(start, results, failed)
+                self._resize(len(results), reply.seconds, reply.full, _bulk(items[0]) + _bulk(results[0]))
+            self._accept(start, results, reply.failed)
         if journal is not None:
             self._journals.append(journal)
         self._pump()

@@ -1,4 +1,4 @@
-"""`map`: what its caller holds."""
+"""The object that `map` returns."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Map(Generic[R]):
         self._total = min(map(len, iterables)) if sized else None
         self._iterator: AsyncGenerator[R] | None = None
 
-    def _stream(self, lazy: bool) -> ChunkFeeder:
+    def _make_feeder(self, lazy: bool) -> ChunkFeeder:
         source, self._source = self._source, None
         if source is None:
             raise RuntimeError("This map has been used already. Call map() again.")
@@ -69,14 +69,14 @@ class Map(Generic[R]):
         if self._iterator is not None:
             return [result async for result in self._iterator]
         gathered: list[Any] = []
-        async with self._stream(lazy=False) as feeder:
+        async with self._make_feeder(lazy=False) as feeder:
             feeder.group.track(self._total, lambda: feeder.done)
             while (run := await feeder.take()) is not None:
                 gathered += enumerate(run[1], run[0]) if self._with_index else run[1]
         return gathered
 
     async def _results(self) -> AsyncGenerator[R]:
-        async with self._stream(lazy=True) as feeder:
+        async with self._make_feeder(lazy=True) as feeder:
             feeder.group.track(self._total, lambda: feeder.done)
             while (run := await feeder.take()) is not None:
                 results: Any = enumerate(run[1], run[0]) if self._with_index else run[1]

@@ -1,4 +1,4 @@
-"""What a stream puts on a worker: a chunk of items."""
+"""Runs one chunk of items on a worker, for a `ChunkFeeder`."""
 
 from __future__ import annotations
 
@@ -16,17 +16,32 @@ from .bodies import settle
 from .protocol import ITEM
 from .records import ATOMS, UNFIT, Journal, only_atoms, open_records, record
 
-# The results, whether any is a `Raised`, whether the chunk ended for lack of room, and the time taken.
-Reply = tuple[list[Any], bool, bool, float]
-# Whether items are tuples of arguments, whether to go on after an error, the seconds that a chunk may take, whether
-# results are copied, whether the caller cannot map our memory, and the call's name. A plain tuple pickles quickly.
-Terms = tuple[bool, bool, float, bool, bool, str]
+
+# These two travel as plain tuples, which pickle several times faster.
+class Terms(NamedTuple):
+    """What is the same for every chunk of a call."""
+
+    star: bool  # Items are tuples of arguments.
+    go_on: bool  # An item's error does not end the chunk.
+    seconds: float  # How long a chunk may run.
+    copies: bool  # Results are pickled.
+    remote: bool  # The caller cannot map the worker's memory.
+    name: str
+
+
+class Reply(NamedTuple):
+    """The outcome of a chunk. Items that have no result here have not run."""
+
+    results: list[Any]
+    failed: bool  # One of the results is a `Raised`.
+    full: bool = False  # The chunk ended for lack of room.
+    seconds: float = 0.0
 
 
 class _Sealed(NamedTuple):
     """A reply whose first ``length`` results are records. Unpickling it opens them, off the loop if they are large."""
 
-    reply: Reply
+    reply: tuple[Any, ...]
     length: int
     name: str
 
@@ -34,21 +49,21 @@ class _Sealed(NamedTuple):
         return _open, tuple(self)
 
 
-def _open(reply: Reply, length: int, name: str) -> Reply:
-    results, _, full, seconds = reply
+def _open(fields: tuple[Any, ...], length: int, name: str) -> Reply:
+    results, _, full, seconds = fields
     results[:length] = open_records(results[:length], name)
-    return results, Raised in map(type, results), full, seconds
+    return Reply(results, Raised in map(type, results), full, seconds)
 
 
-def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: Journal | None) -> Reply | _Sealed:
-    """Call ``fn`` on items until they, the time or the journal run out."""
+def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: Journal | None) -> tuple[Any, ...]:
+    """Call ``fn`` on items until they, the time or the room run out. The caller receives a `Reply`'s fields."""
     star, go_on, seconds, copies, remote, name = terms
     results: list[Any] = []
     failed = full = False
     packed = 0  # How many results there are up to the last that is packed.
     worker, depth, began = context.worker(), forks.depth, perf_counter()
     page, position, deadline = worker.page, -1.0, began + seconds
-    # What fails a chunk is put down to its last item. So the item that changes a guarded copy has to be that.
+    # A failed chunk is blamed on its last item, so the chunk must end with the item that changes a guarded copy.
     guarded = copies and bool(guards.current.guards or guards.standing)
     worker.attend_at = attend_at = -math.inf if guarded else deadline
     try:
