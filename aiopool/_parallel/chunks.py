@@ -4,31 +4,99 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import gc
 import itertools
 import sys
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
-from time import perf_counter
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from heapq import heappop, heappush
+from itertools import islice, repeat
+from time import perf_counter, perf_counter_ns
+from types import FrameType, FunctionType, GetSetDescriptorType, MethodDescriptorType, ModuleType
 from typing import Any, NamedTuple, Self
 
+from .. import _platform
 from .._core.futures import wait_out
 from .._core.jobs import Part, counts_as_cancelled
 from .._errors import add_note
 from .._pickling.exceptions import Raised
 from .._pickling.pack_state import Mode
 from .._worker.items import Reply, Terms, run_items
-from .._worker.records import LARGEST_CHUNK, Journal, open_records
+from .._worker.records import CHUNK_BYTES, LARGEST_CHUNK, Journal, only_atoms, open_records
 from .group import Call, CallGroup
 
-_CHUNK_BYTES = 2 << 20  # What a chunk may carry there and back.
 _WIDEST_SPREAD = 64  # Items that are queued one by one in place of a chunk.
 _SINGLES_FIRST = 32  # Items of an iterated map that go one by one, as its consumer may want only a few.
 _LEAD = 32  # Finished chunks for each worker that may wait behind a slow one.
+_BYTES_PER_WORKER = 16 << 20  # Of items and results that wait, if memory allows: a few chunks each way.
+_READ_STEP = 16  # Items of a quick input between looks at the clock. A look costs as much as reading ten.
+_STEP_TIME = 10e-6  # Seconds of reading between looks, for a slower input.
+_WEIGH_EVERY = 0.00025  # Seconds of reading, in which only a megabyte or two can be filled.
+_LONGEST_READ = 0.002  # Seconds, for one chunk. It bounds the large items that weighing misses.
+_DEEPEST, _WIDEST = 10, 128  # Levels of a value that are weighed, and objects in one before it is sampled.
+_RANGE: type = type(iter(range(0)))
+# Iterators that make nothing large when they are read.
+IN_MEMORY: set[type] = {_RANGE, type(iter([])), type(iter(())), itertools.count, repeat}
 
 
-def _bulk(value: object) -> int:
-    """Return the bytes that a string, buffer or array owns. Other types may take long to say, or raise."""
-    return sys.getsizeof(value) if type(value).__module__ in ("builtins", "numpy") else 0
+def _look_into(value: Any) -> tuple[int, Sequence[Any]]:
+    """Return an object's own bytes, and the objects that it holds. A size that Python code computes may be slow."""
+    kind: Any = type(value)
+    if kind is tuple or kind is list:
+        return sys.getsizeof(value), value
+    if issubclass(kind, (type, ModuleType, FrameType)):  # They lead to the whole program.
+        return 0, ()
+    if kind is FunctionType:
+        return 0, (value.__closure__, value.__defaults__)
+    inner = gc.get_referents(value)
+    if issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ())):  # It hides from the collector what it holds.
+        return value.nbytes, value.flat if value.dtype.kind == "O" else [value.base, *inner]
+    if type(getattr(kind, "nbytes", None)) is GetSetDescriptorType:  # A memoryview, a tensor, Arrow data.
+        return int(value.nbytes), inner
+    return sys.getsizeof(value) if type(kind.__sizeof__) is MethodDescriptorType else 0, inner
+
+
+def _size_of(value: Any, seen: set[int]) -> float:
+    """Estimate the bytes that a value keeps alive, apart from the objects in ``seen``, and add its own to those."""
+    total, level = 0.0, [(value, 1.0)]  # Each object, and how many it stands for in a sample.
+    for depth in range(_DEEPEST):
+        below: list[tuple[Any, float]] = []
+        for part, times in level:
+            if (kind := type(part)) is int or kind is float or part is None:
+                total += 32 * times
+            elif not depth or id(part) not in seen:
+                seen.add(id(part))
+                try:
+                    size, inner = (len(part), ()) if kind is str or kind is bytes else _look_into(part)
+                    total += size * times
+                    if count := len(inner):
+                        step = _stride(count)
+                        below += zip(inner[::step], repeat(times * step))
+                except Exception:  # Such as a released memoryview. A poor estimate must not fail the call.
+                    pass
+        if not below:
+            break
+        level = below if (step := _stride(len(below))) == 1 else [(part, times * step) for part, times in below[::step]]
+    return total
+
+
+def _stride(count: int) -> int:
+    return 1 if count <= _WIDEST else count // 32 | 1  # Odd, as keys and values alternate.
+
+
+def _weigh(values: list[Any], earlier: Any) -> int:
+    """Estimate the bytes of ``values`` from the last and a sample of the others.
+
+    A large value takes long to make, which ends a chunk, so it tends to be the last. What the values have in common
+    with an ``earlier`` one, such as the array that they are rows of, is left out.
+    """
+    step = len(values) // 4 + 1
+    # From a random place, or a regular pattern could slip through every time.
+    sample, last = values[hash((perf_counter_ns(),)) % step : -1 : step], values[-1]
+    if only_atoms(map(type, [last, *sample])):
+        return sys.getsizeof(last) + step * sum(map(sys.getsizeof, sample))
+    seen: set[int] = set()
+    _size_of(earlier, seen)
+    return int(_size_of(last, seen) + step * sum(_size_of(value, seen) for value in sample))
 
 
 def _number_errors(results: list[Any], start: int, suspects: int) -> None:
@@ -45,6 +113,7 @@ class _Chunk(NamedTuple):
     start: int  # The index of its first item.
     items: list[Any]
     journal: Journal | None
+    nbytes: int  # Of its items.
 
 
 class ChunkFeeder:
@@ -52,6 +121,8 @@ class ChunkFeeder:
 
     A chunk stops early when its time is up, and the rest of it is queued again. So a run of slow items among quick
     ones holds a worker for one item only. If the consumer gets the results beside a crash, a `Journal` saves them.
+
+    Items in flight and results that wait share a budget of bytes. Past it, chunks go only to keep workers busy.
     """
 
     def __init__(
@@ -69,6 +140,7 @@ class ChunkFeeder:
         go_on: bool = False,  # An item's error is its result.
         timeout_each: bool = False,
         numbered: bool = False,  # An error gets a note with its item's index.
+        in_memory: bool = False,  # The source only hands on objects that exist already.
     ) -> None:
         self.group = group = CallGroup(call, timeout_each=timeout_each)
         group.holds_pool = not lazy
@@ -87,9 +159,14 @@ class ChunkFeeder:
         self._capped = call.limit is not None or call.inline
         self._size = 1
         self._item_time = self._pull_time = 0.0  # Seconds.
+        self._look_at = 0.0  # When the input that is being read is next weighed.
         self._flying: set[Part] = set()
-        self._backlog: deque[tuple[int, list[Any]]] = deque()  # What chunks left undone, by first index.
-        self._ready: dict[int, list[Any]] = {}  # Results, by first index.
+        self._backlog: list[tuple[int, list[Any]]] = []  # A heap of items that are read but not sent, by first index.
+        self._ready: dict[int, tuple[list[Any], int]] = {}  # Results and their bytes, by first index.
+        self._held = 0  # Bytes of the items in `_flying` and the results in `_ready`.
+        self._last_item = self._last_result = None  # For `_weigh`.
+        self._in_memory = in_memory or type(source) is _RANGE
+        self._weighs_items = type(source) is not _RANGE and (call.copies or not in_memory)
         self._pulled = self._handed = self._consumed = self.done = 0  # Counts of items.
         self._exhausted = self._closed = self._awaited = False
         self._error: tuple[int, BaseException] | None = None  # For a lazy consumer, once it reaches that index.
@@ -111,7 +188,7 @@ class ChunkFeeder:
         try:
             await self.group.__aexit__(kind, error, traceback)
         finally:
-            self._error = None
+            self._error = self._last_item = self._last_result = None
             self._journals.clear()
             if feeder is not None and not feeder.done() and not feeder.get_loop().is_closed():
                 await wait_out(feeder)
@@ -126,7 +203,8 @@ class ChunkFeeder:
                 raise group.failure
             start = self._handed if self._ordered else next(iter(ready), -1)
             if start in ready:
-                results = ready.pop(start)
+                results, nbytes = ready.pop(start)
+                self._held -= nbytes
                 self._handed += len(results)
                 self._pump()
                 return start, results
@@ -143,70 +221,111 @@ class ChunkFeeder:
                 self._awaited, group.holds_pool = False, not self._lazy
 
     def _pump(self) -> None:
+        """Send chunks until the workers have enough, or too much is waiting."""
         width, spread = self.group.width, min(self._size, _WIDEST_SPREAD) if self._singly else 1
-        size = 1 if self._singly else self._size
         most = width if self._capped else (2 * width + 1) * spread
         lead = (_LEAD if self._awaited else 2) * width * spread
         while len(self._flying) < most and not self._closed and self.group.failure is None:
+            size = 1 if self._singly else self._size
+            if not self._has_room(start := self._backlog[0][0] if self._backlog else self._pulled):
+                return
             if self._backlog:
-                start, items = self._backlog.popleft()
+                items = heappop(self._backlog)[1]
                 if self._error is not None and start >= self._error[0]:
                     continue
-                if len(items) > size:
-                    self._backlog.appendleft((start + size, items[size:]))
-                    items = items[:size]
             else:
                 wanted = size if self._gathered or len(self._ready) < lead else 0
                 if self._prefetch is not None:
                     room = self._prefetch - (self._pulled - self._consumed)
                     wanted = min(size, room, self._prefetch // (2 * width) or 1)
-                start = self._pulled
                 if not wanted or not (items := self._pull(wanted)):
                     return
-            self._send(start, items)
+            self._send(start, items, min(size, len(items)))
 
-    def _send(self, start: int, items: list[Any]) -> None:
-        journal = None
-        if self._journaled and len(items) > 1:
+    @functools.cached_property
+    def _budget(self) -> float:
+        return min(_BYTES_PER_WORKER * self.group.width, _platform.available_memory() / 16)
+
+    def _has_room(self, start: int) -> bool:
+        """Return whether the chunk that begins at this index may go now."""
+        if self._held < CHUNK_BYTES or self._prefetch is not None or self._held < self._budget:
+            return True
+        # Results that come after this chunk do not count. They cannot leave before it, so we would wait for ever.
+        waiting = 0 if self._gathered else sum(not self._ordered or index < start for index in self._ready)
+        return len(self._flying) <= self.group.width and len(self._flying) + waiting < 2 * self.group.width
+
+    def _send(self, start: int, items: list[Any], count: int) -> None:
+        """Send up to ``count`` of the items as a chunk, and put the others in the backlog."""
+        nbytes, journal = 0, None
+        if self._weighs_items:
+            while (nbytes := _weigh(items[:count], self._last_item)) > 2 * CHUNK_BYTES and count > 1:
+                count //= 2
+            if nbytes > CHUNK_BYTES:
+                self._size = min(self._size, count)
+            self._last_item = items[count - 1]
+        if self._journaled and count > 1:
             try:
                 journal = self._journals.pop() if self._journals else Journal.allocate()
             except MemoryError:  # An item that goes alone needs none.
-                self._backlog.appendleft((start + 1, items[1:]))
-                items, self._fitting, self._size = items[:1], 1, 1
+                count = self._fitting = self._size = 1
             else:
                 journal.clear()
-        self._flying.add(self.group.add(self._body, (items, journal), self._on_end, _Chunk(start, items, journal)))
+        if count < len(items):
+            heappush(self._backlog, (start + count, items[count:]))
+            items = items[:count]
+        self._held += nbytes
+        chunk = _Chunk(start, items, journal, nbytes)
+        self._flying.add(self.group.add(self._body, (items, journal), self._on_end, chunk))
 
     def _pull(self, count: int) -> list[Any]:
         items: list[Any] = []
         if self._error is not None and self._error[0] <= self._pulled:
             return items
         if isinstance(self._source, AsyncIterator):
-            items, self._fed = self._fed[:count], self._fed[count:]
+            items, self._fed[:count] = self._fed[:count], []
             self._hungry.set()
         elif not self._exhausted:
             began = perf_counter()
             try:
-                self.group.context.run(items.extend, itertools.islice(self._source, count))
+                self.group.context.run(self._read, self._source, items, count)
             except BaseException as error:
                 self._end_input(self._pulled + len(items), error)
-            else:
-                if len(items) < count:
-                    self._end_input(0, None)
-            self._pull_time = (perf_counter() - began) / count
+            self._pull_time = (perf_counter() - began) / (len(items) or 1)
         self._pulled += len(items)
         return items
 
+    def _read(self, source: Iterator[Any], items: list[Any], count: int) -> None:
+        """Read ``count`` items, or fewer if they turn out to be large."""
+        step = count if self._in_memory else min(count, _READ_STEP, int(_STEP_TIME / (self._pull_time or 1)) + 1)
+        self._look_at, stop_at = perf_counter() + _WEIGH_EVERY, perf_counter() + _LONGEST_READ
+        for length in range(step, count + 1, step):
+            items += islice(source, step)
+            if len(items) < length:
+                self._end_input(0, None)
+                return
+            if perf_counter() > self._look_at and length < count and self._read_enough(items, stop_at):
+                return
+
+    def _read_enough(self, items: list[Any], stop_at: float) -> bool:
+        heavy = _weigh(items[-1:], self._last_item) * min(len(items), _READ_STEP) > CHUNK_BYTES // 2
+        self._look_at = perf_counter() + _WEIGH_EVERY
+        return heavy or perf_counter() > stop_at
+
     async def _feed(self, source: AsyncIterator[Any]) -> None:
-        loop = asyncio.get_running_loop()
+        loop, fed, stop_at = asyncio.get_running_loop(), self._fed, 0.0
         try:
             async for item in source:
-                self._fed.append(item)
-                if len(self._fed) == 1:  # Should the source now make us wait, this item must not wait with it.
+                fed.append(item)
+                most = self._size
+                if (count := len(fed)) == 1:  # Should the source now make us wait, this item must not wait with it.
                     loop.call_soon(self._pump)
-                while len(self._fed) >= self._size or not self._may_read_ahead():
+                    stop_at = perf_counter() + _LONGEST_READ
+                elif not count % _READ_STEP and perf_counter() > self._look_at and self._read_enough(fed, stop_at):
+                    most = 1  # Wait until all are taken.
+                while len(fed) >= most or (self._prefetch is not None and not self._may_read_ahead(self._prefetch)):
                     self._hungry.clear()
                     await self._hungry.wait()
+                    most = min(most, self._size)
         except BaseException as error:
             if self._closed:
                 raise
@@ -214,8 +333,8 @@ class ChunkFeeder:
         else:
             self._end_input(0, None)
 
-    def _may_read_ahead(self) -> bool:
-        return self._prefetch is None or self._pulled + len(self._fed) - self._consumed < self._prefetch
+    def _may_read_ahead(self, prefetch: int) -> bool:
+        return self._pulled + len(self._fed) - self._consumed < prefetch
 
     def _end_input(self, index: int, error: BaseException | None) -> None:
         self._exhausted = True
@@ -234,7 +353,8 @@ class ChunkFeeder:
     def _on_end(self, part: Part) -> None:
         self._flying.discard(part)
         group, failure, fields = self.group, part.failure, part.value
-        start, items, journal = part.tag
+        start, items, journal, item_bytes = part.tag
+        self._held -= item_bytes
         part.tag = part.value = None
         if self._closed or (self._error is not None and start >= self._error[0]):
             group.wake()
@@ -246,7 +366,8 @@ class ChunkFeeder:
         if failure is not None and unstarted:
             # None has run, so one of the items cannot travel. Halving finds it.
             half = len(items) // 2
-            self._backlog.extendleft([(start + half, items[half:]), (start, items[:half])])
+            heappush(self._backlog, (start, items[:half]))
+            heappush(self._backlog, (start + half, items[half:]))
         else:
             reply = Reply._make(fields) if failure is None else Reply([Raised(failure)], failed=True)
             results, suspects = reply.results, 1
@@ -257,17 +378,20 @@ class ChunkFeeder:
             if reply.failed and self._numbered:
                 _number_errors(results, start, suspects)
             if len(results) < len(items):
-                self._backlog.append((start + len(results), items[len(results) :]))
+                heappush(self._backlog, (start + len(results), items[len(results) :]))
+            nbytes = 0
+            if not self._gathered:
+                nbytes, self._last_result = _weigh(results, self._last_result), results[-1]
             if failure is None:
-                self._resize(len(results), reply.seconds, reply.full, _bulk(items[0]) + _bulk(results[0]))
-            self._accept(start, results, reply.failed)
+                self._resize(len(results), reply.seconds, reply.full, item_bytes / len(items) + nbytes / len(results))
+            self._accept(start, results, reply.failed, nbytes)
         if journal is not None:
             self._journals.append(journal)
         self._pump()
         if self._error or not self._ordered or self._handed in self._ready:
             group.wake()
 
-    def _accept(self, start: int, results: list[Any], failed: bool) -> None:
+    def _accept(self, start: int, results: list[Any], failed: bool, nbytes: int) -> None:
         error = None
         if failed and self._go_on:
             results = [result.error if type(result) is Raised else result for result in results]
@@ -275,19 +399,21 @@ class ChunkFeeder:
             position = [*map(type, results)].index(Raised)
             results, error = results[:position], results[position].error
         if results:
-            self._ready[start] = results
+            self._ready[start] = results, nbytes
+            self._held += nbytes
             self.done += len(results)
         if error is not None:
             self._fail_at(start + len(results) if self._ordered else self.done, error)
 
-    def _resize(self, count: int, seconds: float, full: bool, item_bytes: int) -> None:
+    def _resize(self, count: int, seconds: float, full: bool, item_bytes: float) -> None:
+        """Choose the size of the next chunks from the time and bytes that ``count`` items have just taken."""
         group = self.group
         self._item_time = (self._item_time + seconds / count) / 2 if self._item_time else seconds / count
         self._fitting = count if full else min(self._fitting * 1.05, LARGEST_CHUNK)
         size = min(self._chunk_time / max(self._item_time, self._pull_time, 1e-9), self._fitting)
-        size = min(size, _CHUNK_BYTES / (item_bytes or 1))  # Threads report no weight.
-        if group.weight:
-            size = min(size, _CHUNK_BYTES * count / group.weight)
+        size = min(size, CHUNK_BYTES / (item_bytes or 1))
+        if group.weight:  # What the chunk came to when it was pickled.
+            size = min(size, CHUNK_BYTES * count / group.weight)
             group.weight = group.weight * 7 // 8  # Light chunks do not report theirs, so a heavy one has to fade.
         # Growing with the count keeps the read-ahead in proportion to what the consumer has wanted so far.
         warmed = self._handed - _SINGLES_FIRST if self._lazy else 4 * self.done

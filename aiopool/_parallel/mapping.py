@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from .. import _checks
 from .._worker.random_numbers import seeded_item
-from .chunks import ChunkFeeder
+from .chunks import IN_MEMORY, ChunkFeeder
 from .group import Call
 
 R = TypeVar("R")
@@ -47,6 +47,7 @@ class Map(Generic[R]):
             "go_on": return_exceptions,
             "timeout_each": True,
             "numbered": True,
+            "in_memory": all(type(source) in IN_MEMORY for source in sources),
         }
         self._source: Any = sources[0]
         if len(sources) > 1:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from time import perf_counter
 from types import CoroutineType
 from typing import Any, NamedTuple
 
 from .._errors import contain
-from .._pickling import guards
+from .._pickling import codec, guards
 from .._pickling.exceptions import Raised
 from . import context, forks
 from .bodies import settle
 from .protocol import ITEM
-from .records import ATOMS, UNFIT, Journal, only_atoms, open_records, record
+from .records import ATOMS, CHUNK_BYTES, UNFIT, Journal, only_atoms, open_records, record
+
+_UNCOUNTED = ATOMS - {bytes}  # Results that cannot be large without taking time to make.
 
 
 # These two travel as plain tuples, which pickle several times faster.
@@ -61,6 +64,8 @@ def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: J
     results: list[Any] = []
     failed = full = False
     packed = 0  # How many results there are up to the last that is packed.
+    # The deadline limits how much memory results can fill. But untouched zeros take no time to make, so count too.
+    room, ndarray = CHUNK_BYTES, getattr(sys.modules.get("numpy"), "ndarray", None)
     worker, depth, began = context.worker(), forks.depth, perf_counter()
     page, position, deadline = worker.page, -1.0, began + seconds
     # A failed chunk is blamed on its last item, so the chunk must end with the item that changes a guarded copy.
@@ -72,10 +77,16 @@ def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: J
                 page[ITEM] = position = position + 1.0  # Half the cost of an integer.
             try:
                 value = fn(*item) if star else fn(item)
-                if type(value) in ATOMS and perf_counter() < worker.attend_at:
+                if type(value) in _UNCOUNTED and perf_counter() < worker.attend_at:
                     results.append(value)
                     continue
-                if (kind := type(value)) is CoroutineType:
+                if (kind := type(value)) is bytes:
+                    if (room := room - len(value)) > 0 and perf_counter() < worker.attend_at:
+                        results.append(value)
+                        continue
+                elif kind is ndarray:
+                    room -= value.nbytes
+                elif kind is CoroutineType:
                     kind = type(value := settle(value))
             except BaseException as error:
                 if context.cancelled():
@@ -88,6 +99,8 @@ def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: J
                     forks.end_child(value.error if kind is Raised else None)
                 if now > deadline or (guarded and (full := guards.any_changed())):
                     break
+            if room <= 0:
+                break
             if kind in ATOMS or (kind is tuple and only_atoms(map(type, value))):
                 continue
             if failed and not go_on:
@@ -98,6 +111,8 @@ def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: J
                 results[-1] = value
                 if type(value) is tuple:
                     packed = len(results)
+                    if (room := room - codec.pickle_length(value[1])) <= 0:
+                        break
         reply = results, failed, full or (journal is not None and journal.full), perf_counter() - began
         return _Sealed(reply, packed, name) if packed else reply
     finally:

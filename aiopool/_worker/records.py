@@ -22,6 +22,7 @@ from .._shm.segments import Lease
 from .context import Interrupted
 
 LARGEST_CHUNK = 4096  # Items.
+CHUNK_BYTES = 2 << 20  # What a chunk should carry, there and back.
 ATOMS = frozenset({NoneType, bool, int, float, str, bytes})
 only_atoms = ATOMS.issuperset
 UNFIT = object()
