@@ -37,7 +37,7 @@ ROUNDS = 10  # Each has new loops, and ends with a look at memory and descriptor
 CLOSING_ROUNDS = 2  # Only the first ones close the pool, as that would wipe out what it has leaked.
 PATIENCE = 60  # Seconds without an outcome after which a job counts as lost.
 GRACE = 0.01
-JOBS_PER_KILL = 400
+JOBS_PER_KILL = 1000
 JOBS_PER_STOP = 4000
 JOBS_PER_CLOSE = 5000
 JOBS_PER_FORK = 5000  # In the caller.
@@ -278,7 +278,7 @@ class Chaos:
 
     def draw_burst(self, rng, numbers):
         backend = rng.choice(["thread", "process", "process", "process"])
-        if rng.random() < 0.15:
+        if rng.random() < 0.3:
             kind = rng.choice(["map of arrays" if len(numbers) <= 10 else "map", "map", "parallel_for", "parallel_for"])
             return [self.many(numbers, kind, *self.draw_options(rng, backend, False))]
         kinds, calm = THREAD_KINDS if backend == "thread" else PROCESS_KINDS, rng.random() < 0.5
