@@ -186,6 +186,7 @@ def check_pool(given: Mapping[str, Any]) -> Config:
     for keyword in given.keys() - Config.__annotations__.keys():
         raise TypeError(f"Pool() got an unexpected keyword argument {keyword!r}")
     config: Config = _check(Config, given)
+    _printable("name", given["name"])  # For it, None does not mean the default.
     if config["backend"] == "executor" and config["executor"] is None:
         raise ValueError('backend="executor" needs an executor= to run on')
     node = config["numa_node"]

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import gc
 import itertools
-import sys
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator
 from heapq import heappop, heappush
 from itertools import islice, repeat
-from time import perf_counter, perf_counter_ns
-from types import FrameType, FunctionType, GetSetDescriptorType, MethodDescriptorType, ModuleType
+from time import perf_counter
 from typing import Any, NamedTuple, Self
 
 from .. import _platform
@@ -21,8 +18,9 @@ from .._errors import add_note
 from .._pickling.exceptions import Raised
 from .._pickling.pack_state import Mode
 from .._worker.items import Reply, Terms, run_items
-from .._worker.records import CHUNK_BYTES, LARGEST_CHUNK, Journal, only_atoms, open_records
+from .._worker.records import CHUNK_BYTES, LARGEST_CHUNK, Journal, open_records
 from .group import Call, CallGroup
+from .weighing import weigh
 
 _WIDEST_SPREAD = 64  # Items that are queued one by one in place of a chunk.
 _SINGLES_FIRST = 32  # Items of an iterated map that go one by one, as its consumer may want only a few.
@@ -32,71 +30,9 @@ _READ_STEP = 16  # Items of a quick input between looks at the clock. A look cos
 _STEP_TIME = 10e-6  # Seconds of reading between looks, for a slower input.
 _WEIGH_EVERY = 0.00025  # Seconds of reading, in which only a megabyte or two can be filled.
 _LONGEST_READ = 0.002  # Seconds, for one chunk. It bounds the large items that weighing misses.
-_DEEPEST, _WIDEST = 10, 128  # Levels of a value that are weighed, and objects in one before it is sampled.
 _RANGE: type = type(iter(range(0)))
 # Iterators that make nothing large when they are read.
 IN_MEMORY: set[type] = {_RANGE, type(iter([])), type(iter(())), itertools.count, repeat}
-
-
-def _look_into(value: Any) -> tuple[int, Sequence[Any]]:
-    """Return an object's own bytes, and the objects that it holds. A size that Python code computes may be slow."""
-    kind: Any = type(value)
-    if kind is tuple or kind is list:
-        return sys.getsizeof(value), value
-    if issubclass(kind, (type, ModuleType, FrameType)):  # They lead to the whole program.
-        return 0, ()
-    if kind is FunctionType:
-        return 0, (value.__closure__, value.__defaults__)
-    inner = gc.get_referents(value)
-    if issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ())):  # It hides from the collector what it holds.
-        return value.nbytes, value.flat if value.dtype.kind == "O" else [value.base, *inner]
-    if type(getattr(kind, "nbytes", None)) is GetSetDescriptorType:  # A memoryview, a tensor, Arrow data.
-        return int(value.nbytes), inner
-    return sys.getsizeof(value) if type(kind.__sizeof__) is MethodDescriptorType else 0, inner
-
-
-def _size_of(value: Any, seen: set[int]) -> float:
-    """Estimate the bytes that a value keeps alive, apart from the objects in ``seen``, and add its own to those."""
-    total, level = 0.0, [(value, 1.0)]  # Each object, and how many it stands for in a sample.
-    for depth in range(_DEEPEST):
-        below: list[tuple[Any, float]] = []
-        for part, times in level:
-            if (kind := type(part)) is int or kind is float or part is None:
-                total += 32 * times
-            elif not depth or id(part) not in seen:
-                seen.add(id(part))
-                try:
-                    size, inner = (len(part), ()) if kind is str or kind is bytes else _look_into(part)
-                    total += size * times
-                    if count := len(inner):
-                        step = _stride(count)
-                        below += zip(inner[::step], repeat(times * step))
-                except Exception:  # Such as a released memoryview. A poor estimate must not fail the call.
-                    pass
-        if not below:
-            break
-        level = below if (step := _stride(len(below))) == 1 else [(part, times * step) for part, times in below[::step]]
-    return total
-
-
-def _stride(count: int) -> int:
-    return 1 if count <= _WIDEST else count // 32 | 1  # Odd, as keys and values alternate.
-
-
-def _weigh(values: list[Any], earlier: Any) -> int:
-    """Estimate the bytes of ``values`` from the last and a sample of the others.
-
-    A large value takes long to make, which ends a chunk, so it tends to be the last. What the values have in common
-    with an ``earlier`` one, such as the array that they are rows of, is left out.
-    """
-    step = len(values) // 4 + 1
-    # From a random place, or a regular pattern could slip through every time.
-    sample, last = values[hash((perf_counter_ns(),)) % step : -1 : step], values[-1]
-    if only_atoms(map(type, [last, *sample])):
-        return sys.getsizeof(last) + step * sum(map(sys.getsizeof, sample))
-    seen: set[int] = set()
-    _size_of(earlier, seen)
-    return int(_size_of(last, seen) + step * sum(_size_of(value, seen) for value in sample))
 
 
 def _number_errors(results: list[Any], start: int, suspects: int) -> None:
@@ -144,8 +80,8 @@ class ChunkFeeder:
     ) -> None:
         self.group = group = CallGroup(call, timeout_each=timeout_each)
         group.holds_pool = not lazy
-        self._chunk_time = call.engine.chunk_time
-        remote = call.copies and call.engine.kind == "executor"  # Its workers cannot map a journal.
+        self._chunk_time = call.backend.chunk_time
+        remote = call.copies and call.backend.kind == "executor"  # Its workers cannot map a journal.
         terms: Any = tuple(Terms(star, go_on, 2 * self._chunk_time, call.copies, remote, call.name))
         self._body = group.share(functools.partial(run_items, fn, terms), mode)
         self._source, self._ordered, self._lazy, self._gathered = source, ordered, lazy, gathered
@@ -164,7 +100,7 @@ class ChunkFeeder:
         self._backlog: list[tuple[int, list[Any]]] = []  # A heap of items that are read but not sent, by first index.
         self._ready: dict[int, tuple[list[Any], int]] = {}  # Results and their bytes, by first index.
         self._held = 0  # Bytes of the items in `_flying` and the results in `_ready`.
-        self._last_item = self._last_result = None  # For `_weigh`.
+        self._last_item = self._last_result = None  # For `weigh`.
         self._in_memory = in_memory or type(source) is _RANGE
         self._weighs_items = type(source) is not _RANGE and (call.copies or not in_memory)
         self._pulled = self._handed = self._consumed = self.done = 0  # Counts of items.
@@ -258,7 +194,7 @@ class ChunkFeeder:
         """Send up to ``count`` of the items as a chunk, and put the others in the backlog."""
         nbytes, journal = 0, None
         if self._weighs_items:
-            while (nbytes := _weigh(items[:count], self._last_item)) > 2 * CHUNK_BYTES and count > 1:
+            while (nbytes := weigh(items[:count], self._last_item)) > 2 * CHUNK_BYTES and count > 1:
                 count //= 2
             if nbytes > CHUNK_BYTES:
                 self._size = min(self._size, count)
@@ -307,7 +243,7 @@ class ChunkFeeder:
                 return
 
     def _read_enough(self, items: list[Any], stop_at: float) -> bool:
-        heavy = _weigh(items[-1:], self._last_item) * min(len(items), _READ_STEP) > CHUNK_BYTES // 2
+        heavy = weigh(items[-1:], self._last_item) * min(len(items), _READ_STEP) > CHUNK_BYTES // 2
         self._look_at = perf_counter() + _WEIGH_EVERY
         return heavy or perf_counter() > stop_at
 
@@ -381,7 +317,7 @@ class ChunkFeeder:
                 heappush(self._backlog, (start + len(results), items[len(results) :]))
             nbytes = 0
             if not self._gathered:
-                nbytes, self._last_result = _weigh(results, self._last_result), results[-1]
+                nbytes, self._last_result = weigh(results, self._last_result), results[-1]
             if failure is None:
                 self._resize(len(results), reply.seconds, reply.full, item_bytes / len(items) + nbytes / len(results))
             self._accept(start, results, reply.failed, nbytes)

@@ -38,7 +38,6 @@ class Call:
         self.limit, self.progress, self.seed = options["max_parallelism"], options["progress"], options["seed"]
         self.host, self.spec, self.name = host, spec, name_of(fn)
         self.dispatcher, self.backend = spec.dispatcher, spec.dispatcher.backend
-        self.engine = self.backend
         self.inline = host.nested()
         self.copies = self.backend.copies and not self.inline  # Workers get copies, not the caller's objects.
         self.frozen: CachedCallable | None = None  # Its body, if workers get the ordinary arrays in that read-only.

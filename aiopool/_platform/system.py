@@ -6,12 +6,11 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 LINUX = sys.platform == "linux"
 POSIX = os.name == "posix"
-
-if POSIX:
-    libc = ctypes.CDLL(None, use_errno=True)
+libc: Any = ctypes.CDLL(None, use_errno=True) if POSIX else None
 
 
 def checked(result: int) -> int:

@@ -18,6 +18,7 @@ from .protocol import ITEM
 from .records import ATOMS, CHUNK_BYTES, UNFIT, Journal, only_atoms, open_records, record
 
 _UNCOUNTED = ATOMS - {bytes}  # Results that cannot be large without taking time to make.
+guards.on_new = lambda: context.here.worker.attend() if context.here.worker else None
 
 
 # These two travel as plain tuples, which pickle several times faster.
@@ -70,7 +71,7 @@ def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: J
     page, position, deadline = worker.page, -1.0, began + seconds
     # A failed chunk is blamed on its last item, so the chunk must end with the item that changes a guarded copy.
     guarded = copies and bool(guards.current.guards or guards.standing)
-    worker.attend_at = attend_at = -math.inf if guarded else deadline
+    worker.attend_at = -math.inf if guarded else deadline
     try:
         for item in items if journal is None else journal.admit(items, results):
             if page is not None:
@@ -94,7 +95,8 @@ def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: J
                 value, kind, failed = Raised(contain(error)), Raised, True
             results.append(value)
             if (now := perf_counter()) > worker.attend_at:
-                worker.rng, worker.attend_at = None, attend_at
+                guarded = copies and bool(guards.current.guards or guards.standing)  # The item may have added one.
+                worker.rng, worker.attend_at = None, -math.inf if guarded else deadline
                 if forks.depth != depth:
                     forks.end_child(value.error if kind is Raised else None)
                 if now > deadline or (guarded and (full := guards.any_changed())):
