@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from aiopool import _platform
-from aiopool._parallel.chunks import _weigh
+from aiopool._parallel.weighing import weigh
 
 from ..support import until
 
@@ -66,19 +66,19 @@ async def as_async(items):
     ],
 )
 def test_a_large_value_is_found_wherever_it_sits(wrap):
-    assert 3 * MB < _weigh([wrap(large())], None) < 13 * MB
+    assert 3 * MB < weigh([wrap(large())], None) < 13 * MB
 
 
 def test_what_values_have_in_common_is_left_out():
     rows = list(np.zeros((10_000, 100)))
-    assert _weigh(rows[1:101], rows[0]) < MB
+    assert weigh(rows[1:101], rows[0]) < MB
 
 
 def test_a_value_that_cannot_be_weighed_is_no_error():
     view, cycle = memoryview(b""), []
     view.release()
     cycle += cycle, view
-    assert _weigh([cycle], None) < MB
+    assert weigh([cycle], None) < MB
 
 
 @pytest.mark.parametrize("awaited", [False, True])
