@@ -3,11 +3,11 @@
 import asyncio
 import dataclasses
 import itertools
+import types
 
 import numpy as np
 import pytest
 
-from aiopool import _platform
 from aiopool._parallel.weighing import weigh
 
 from ..support import until
@@ -29,6 +29,11 @@ class Box:
 
 def large():
     return b"x" * (4 * MB)
+
+
+def pretend_free(monkeypatch, nbytes):
+    """Only for the feeder's budget. The heap goes on seeing the real amount."""
+    monkeypatch.setattr("aiopool._parallel.chunks._platform", types.SimpleNamespace(available_memory=lambda: nbytes))
 
 
 async def stalled(pool, running):
@@ -119,7 +124,7 @@ async def test_results_that_turn_large_do_not_pile_up(pool, gate, ordered):
 @pytest.mark.parametrize("call", ["map", "parallel_reduce"])
 @pytest.mark.parametrize(("memory", "size", "most"), [(1 << 40, 4 * MB, 16), (32 * MB, MB, 8)])
 async def test_results_do_not_pile_up_behind_a_slow_item(pool, make_gate, monkeypatch, call, memory, size, most):
-    monkeypatch.setattr(_platform, "available_memory", lambda: memory)
+    pretend_free(monkeypatch, memory)
     slow, others = make_gate(), make_gate()
 
     def work(index, _stop=None):
@@ -140,7 +145,7 @@ async def test_results_do_not_pile_up_behind_a_slow_item(pool, make_gate, monkey
 
 
 async def test_huge_items_still_reach_every_worker(make_pool, backend, gate, monkeypatch):
-    monkeypatch.setattr(_platform, "available_memory", lambda: 16 * MB)
+    pretend_free(monkeypatch, 16 * MB)
     pool = await make_pool(backend, 4)
     mapped = asyncio.gather(pool.map(lambda item: gate.hold(len(item)), (large() for _ in range(12))))
     await gate.entered(4)
@@ -149,7 +154,7 @@ async def test_huge_items_still_reach_every_worker(make_pool, backend, gate, mon
 
 
 async def test_prefetch_overrides_the_budget(pool, gate, monkeypatch):
-    monkeypatch.setattr(_platform, "available_memory", lambda: 16 * MB)
+    pretend_free(monkeypatch, 16 * MB)
     async with pool.map(lambda _: gate.mark(large()), itertools.count(), prefetch=12) as results:
         await anext(results)
         await gate.entered(12)
