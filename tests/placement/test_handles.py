@@ -197,6 +197,30 @@ async def test_setup_that_fails_in_a_replacement_fails_that_handles_calls_until_
     assert await handle() == "new"
 
 
+async def test_a_replacement_that_cannot_load_gets_no_calls_until_a_retry_works(
+    processes, tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr("aiopool._backends.process.loader._FIRST_RETRY", 0.01)
+    (weights := tmp_path / "weights").write_text("old")
+    handle = await processes.register(identity, setup=weights.read_text)
+    weights.unlink()
+    with pytest.raises(aiopool.WorkerDied):
+        await processes.schedule(os._exit, 1, hint=(0, 1))
+    assert await asyncio.gather(*(call() for call in [handle, on(handle, 0)] * 20)) == ["old"] * 40
+
+    def failures():
+        return [record for record in caplog.records if "could not load" in record.msg]
+
+    await until(lambda: len(failures()) >= 3)
+    assert [record.args[-1] for record in failures()[:3]] == [0.01, 0.02, 0.04]
+    assert type(failures()[0].exc_info[1]) is FileNotFoundError
+    assert await processes.schedule(current_worker_id, hint=(0, 1)) in (0, 1)
+    (tmp_path / "new").write_text("new")
+    (tmp_path / "new").rename(weights)
+    while await on(handle, 0)() != "new":
+        await asyncio.sleep(0.005)
+
+
 async def test_cancelled_register_leaves_nothing_loaded(processes, gate, journal):
     setup = lambda: until_cancelled(gate) if current_worker_id() else Model(journal)  # noqa: E731
     registering = asyncio.create_task(processes.register(identity, setup=setup))
@@ -228,7 +252,7 @@ async def test_cancelled_call_finishes_if_there_is_a_setup(make_pool, make_gate,
 
 
 @pytest.mark.parametrize("cancelled", [False, True])
-async def test_a_timeout_stops_it_all_the_same(make_pool, gate, cancelled):
+async def test_a_timeout_stops_it_all_the_same(make_pool, gate, cancelled, caplog):
     pool = await make_pool("process", 1, kill_grace=0)
     handle = await pool.register(lambda state: gate.hold(), setup=int, timeout=0.5)
     call = asyncio.create_task(handle())
@@ -237,6 +261,7 @@ async def test_a_timeout_stops_it_all_the_same(make_pool, gate, cancelled):
         call.cancel()
     await asyncio.gather(call, return_exceptions=True)
     assert await pool.schedule(abs, -1) == 1
+    await until(lambda: "outran its timeout on process-0" in caplog.text)
 
 
 async def test_kill_grace_overrides_that(processes, gate):

@@ -1,0 +1,105 @@
+"""A `KeyboardInterrupt` at each point of a call where Python can raise one."""
+
+import asyncio
+import contextlib
+import gc
+import itertools
+import os
+import sys
+
+import pytest
+
+import aiopool
+
+from ..support import PATIENCE
+
+PACKAGE = os.path.dirname(aiopool.__file__)
+
+
+async def schedule(pool):
+    await pool.schedule(str.upper, "text")
+
+
+async def fan_out(pool):
+    futures = [pool.submit(abs, number) for number in range(6)]
+    futures[4].cancel()
+    await asyncio.wait(futures)
+
+
+async def parallel_for(pool):
+    await pool.parallel_for(4, max, block_size=1)
+
+
+async def iterate(pool):
+    async with pool.map(abs, range(4)) as results:
+        async for _ in results:
+            pass
+
+
+async def handle(pool):
+    async with await pool.register(max, 1) as function:
+        await function(2)
+
+
+async def executor(pool):
+    await asyncio.wrap_future(pool.as_executor().submit(abs, 1))
+
+
+class Interrupter:
+    """Raises at the first point that it has not raised at before: a function's start, or the return of a C call."""
+
+    def __init__(self):
+        self.tried, self.point = set(), None
+
+    def __call__(self, frame, event, argument):
+        if event in ("call", "c_return") and frame.f_code.co_filename.startswith(PACKAGE):
+            caller = frame.f_back  # A lock's exit is another point for each of its users.
+            point = frame.f_code.co_filename, frame.f_lineno, frame.f_lasti, event, caller and caller.f_code.co_name
+            if point not in self.tried:
+                self.tried.add(point)
+                self.point = point
+                raise KeyboardInterrupt
+
+
+async def cancel_other_tasks():
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+
+
+# An interrupt can land between making a coroutine or opening a descriptor and taking care of it, or in a finalizer.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore::RuntimeWarning")
+@pytest.mark.leaves_resources
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("call", [schedule, fan_out, parallel_for, iterate, handle, executor])
+def test_tasks_can_be_cancelled_and_the_pool_closed(backend, call, monkeypatch):
+    monkeypatch.setattr("aiopool._core.supervisor.TICK", 0.001)
+    monkeypatch.setattr("aiopool._core.futures._RECHECK", 0.001)
+    interrupter = Interrupter()
+    for turn in itertools.count():
+        pool, interrupter.point = aiopool.Pool(2, 2, backend), None
+        with contextlib.closing(asyncio.new_event_loop()) as loop:
+            loop.set_exception_handler(lambda loop, context: None)
+            loop.run_until_complete(pool.start())
+            task = loop.create_task(call(pool))
+            with contextlib.suppress(KeyboardInterrupt):
+                try:
+                    sys.setprofile(interrupter)
+                    loop.run_until_complete(asyncio.wait([task]))
+                finally:
+                    sys.setprofile(None)
+            # asyncio.run cancels its tasks first, and a program that catches the interrupt may close first.
+            for step in [cancel_other_tasks, lambda: pool.aclose(cancel=True)][:: 1 if turn % 2 else -1]:  # noqa: B023
+                ending = loop.create_task(step())
+                deadline = loop.call_later(PATIENCE, loop.stop)
+                ending.add_done_callback(lambda _: loop.stop())  # noqa: B023
+                loop.run_forever()
+                deadline.cancel()
+                assert ending.done(), interrupter.point
+                ending.result()
+        if interrupter.point is None:
+            break
+    gc.collect()
+    assert turn > 30
