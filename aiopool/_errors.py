@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+
 
 class PoolError(Exception):
     """The base of every error that comes from the pool and not from a job's own code."""
@@ -79,3 +81,9 @@ def caused(error: PoolError, cause: BaseException) -> PoolError:
     """Return ``error`` as ``raise error from cause`` would leave it."""
     error.__cause__ = cause
     return error
+
+
+def pass_on_ctrl_c(error: BaseException) -> None:
+    """Raise an error that was caught around users' code, if it is really the user's interrupt."""
+    if type(error) is KeyboardInterrupt and threading.current_thread() is threading.main_thread():
+        raise error

@@ -61,9 +61,10 @@ async def test_closing_cancels_a_job_that_a_thread_is_just_taking_up(make_pool, 
     assert not second.pids
 
 
-async def test_a_callback_that_exits_costs_no_other_job(make_pool, backend, gate, caplog):
+@pytest.mark.parametrize("leave", [sys.exit, pytest.fail])
+async def test_a_callback_that_exits_costs_no_other_job(make_pool, backend, gate, caplog, leave):
     executor = (await make_pool(backend, 1)).as_executor()
-    executor.submit(gate.hold).add_done_callback(lambda _: sys.exit(1))
+    executor.submit(gate.hold).add_done_callback(lambda _: leave("early"))
     rest = [executor.submit(abs, -number) for number in range(5)]
     gate.open()
     assert await asyncio.gather(*map(asyncio.wrap_future, rest)) == [0, 1, 2, 3, 4]

@@ -88,11 +88,13 @@ class _FutureJob(concurrent.futures.Future[Any], Job):
         try:
             if failure is None:
                 self.set_result(self.value)
+            elif self.done():  # It was stopped, and has now really ended.
+                pass
             elif self.worker is None and counts_as_cancelled(failure):
                 self._end_cancelled()
             else:
                 self.set_exception(failure)
-        except concurrent.futures.InvalidStateError:  # It was stopped, and has now really ended.
+        except concurrent.futures.InvalidStateError:  # Another thread delivered that at the same moment.
             pass
         if self.stop is None:
             self.fn = self.args = self.context = self.value = self.error = None

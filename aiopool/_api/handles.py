@@ -145,7 +145,7 @@ class Handle(Generic[R]):
         """Move to the workers that the pool has since it was reopened, or since this process was forked."""
         self._make_spec()
         dispatcher = self._registration.footprint.dispatcher = self._route[1].dispatcher
-        dispatcher.backend.remember(cached)
+        dispatcher.backend.remember(cached, everywhere=True)
 
     def options(self, **options: Unpack[CallOptions]) -> Handle[R]:
         """Return a handle to the same loaded function, whose calls have these options too."""
@@ -220,4 +220,4 @@ async def _load(call: Call, cached: CachedCallable) -> None:
             if loading.failure is not None:
                 raise loading.failure
             # From the first success on, so that a worker which is replaced while the others load has it too.
-            call.backend.remember(cached)
+            call.backend.remember(cached, everywhere=worker == call.dispatcher.size - 1)

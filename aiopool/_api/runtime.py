@@ -230,7 +230,7 @@ class Runtime:
     def _finish(self) -> None:
         try:
             # Processes go first, since at exit a thread may keep us waiting.
-            for backend in sorted(self.dispatchers, key="process".__ne__):
+            for backend in sorted(self.dispatchers, key=lambda kind: kind != "process"):
                 self.supervisor.guard(self.dispatchers[backend].close)
             self.tables.clear()
             heap.unpin()

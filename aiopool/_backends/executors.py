@@ -78,7 +78,7 @@ class ExecutorBackend(ThreadBackend):
         # Others, such as Dask's, never say that they run, and a timeout that waited for that would never end.
         observed = getattr(executor, "submit_observed", None)
         self._submit_timed = observed or executor.submit
-        self.starts_at_once = not (observed or isinstance(executor, _STANDARD))
+        self._tells_start = bool(observed) or isinstance(executor, _STANDARD)
         self._in_flight: dict[int, Future[Any]] = {}  # By worker, written by its thread.
         self._running_since: dict[int, float] = {}  # Under the dispatcher's lock. By worker, for jobs with a timeout.
 
@@ -123,20 +123,14 @@ class ExecutorBackend(ThreadBackend):
             del self._in_flight[slot.index]
             if timed:
                 with self._dispatcher.lock:
-                    self._note_start(slot, job, perf_counter())  # It may have come and gone between two ticks.
-                    del self._running_since[slot.index]
-
-    def _note_start(self, slot: WorkerSlot, job: Job, now: float) -> None:
-        self._running_since.setdefault(slot.index, now)
-        if job.spec.group is not None:
-            job.spec.group.start_clock(now)
+                    self._running_since.pop(slot.index, None)
 
     def running(self, slot: WorkerSlot, now: float) -> tuple[Job, float] | None:
-        if (running := super().running(slot, now)) is None or self.starts_at_once:
+        if (running := super().running(slot, now)) is None or not self._tells_start:
             return running
         job, future = running[0], self._in_flight.get(slot.index)
         if future is not None and future.running() and slot.job is job and _has_timeout(job):
-            self._note_start(slot, job, now)
+            self._running_since.setdefault(slot.index, now)
         return job, self._running_since.get(slot.index, math.inf)
 
     def signal_stop(self, slot: WorkerSlot, job: Job) -> bool:

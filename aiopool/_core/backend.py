@@ -13,14 +13,13 @@ from .slots import WorkerSlot
 class Backend(Protocol):
     """Runs jobs, and decides nothing about which. It reads slots, and reports through the dispatcher's methods.
 
-    All but `tick`, `close`, `remember` and `forget` are called under the dispatcher's lock, and must not block. Methods
-    with a body are optional.
+    All but `tick`, `close`, `remember` and `forget` are called under the dispatcher's lock, and must not block. A
+    backend needs only the methods that raise `NotImplementedError` here.
     """
 
     kind: str
     copies: bool = False  # Workers get copies of a job's arguments.
     claims_ranges: bool = True  # Workers can share a table of ranges.
-    starts_at_once: bool = True  # A job that has been sent is running, as far as anybody can tell.
     chunk_time: float = 0.002  # Seconds of work in a chunk of `map`: fifty times what it costs to send one.
     batch_limit: int = 1  # The most jobs that `send` takes at once.
 
@@ -61,8 +60,8 @@ class Backend(Protocol):
     def remove_loop(self, mailbox: LoopMailbox) -> None:
         """That loop has no more work here."""
 
-    def remember(self, cached: Any) -> None:
-        """Have workers that start from now on load a handle's `CachedCallable` before they take its calls."""
+    def remember(self, cached: Any, everywhere: bool) -> None:
+        """Have new workers load a handle's `CachedCallable` before they take its calls, or all those that lack it."""
 
     def forget(self, token: int, collect: bool) -> list[Future[None]]:
         """Have the workers drop a `CachedCallable`. Returns futures for those that can do so at once."""

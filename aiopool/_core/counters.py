@@ -76,14 +76,14 @@ class WorkerStats:
             self._last_fn = weakref.ref(fn) if type(fn).__weakrefoffset__ else object
         return self._last
 
-    def count(self, job: Job, start: float, end: float) -> None:
-        """Count a job that has ended, or the time of a part."""
+    def count(self, job: Job, error: BaseException | None, start: float, end: float) -> None:
+        """Count a job that is ending, or the time of a part."""
         if (group := job.spec.group) is None:
             stats = self._last if job.fn is self._last_fn() else self.of(job)
-            if job.stop is None and job.error is None:
+            if job.stop is None and error is None:
                 stats.completed += 1
             else:
-                stats.count(job.failure)
+                stats.count(error if job.stop is None else job.stop)
             if start > job.queued_at:
                 stats.wait_time += start - job.queued_at
         elif group.name is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import math
 import os
 import weakref
@@ -17,7 +18,7 @@ from .._locks import DeferringLock
 from .backend import Backend
 from .counters import StatsByName
 from .deadlines import QueueDeadlines, waited_out
-from .jobs import BATCHED, CANCELLED, ENDED, QUEUED, Group, Job, Part, Spec, label, name_of
+from .jobs import BATCHED, CANCELLED, ENDED, QUEUED, Group, Job, Part, Spec, WorkerSet, label, name_of
 from .mailbox import LoopMailbox, mailbox_of, post
 from .queues import Queue, members
 from .scheduler import Scheduler
@@ -26,11 +27,13 @@ from .supervisor import Supervisor
 
 _BATCH_TIME = 0.002  # Seconds of expected work in a batch: what another loop's job may have to wait for.
 _WORTH_STEALING = 0.0005  # Seconds. For less, packing the jobs again takes longer than waiting for them.
+_CLOSING_GRACE = 0.25  # Seconds. It takes the place of an endless grace when the pool cancels all that is left.
 _NO_OPTIONS = {"timeout": None, "queue_timeout": None, "priority": 0, "affinity": None, "hint": 0}
+_log = logging.getLogger("aiopool")
 
 
 class Dispatcher:
-    """Its fields are under ``lock``, and so are its private methods and those that a backend calls."""
+    """Its fields are under ``lock``. So are its private methods, and those that a backend calls unless they say so."""
 
     def __init__(
         self, kind: str, size: int, kill_grace: float, supervisor: Supervisor, backend: Callable[[Dispatcher], Backend]
@@ -49,6 +52,7 @@ class Dispatcher:
         self._batched = 0  # Workers with a batch of which some may still be taken back.
         self._dropped = 0  # Dropped jobs that may still stand in a queue.
         self._cancelling = False  # The pool is closing, and cancels what is left.
+        self._closing_grace = _CLOSING_GRACE if kill_grace == math.inf else kill_grace
         self._system_spec = Spec(set(), _NO_OPTIONS | {"kill_grace": kill_grace}, Group(None))
         self._pid = os.getpid()
         self.backend = backend(self)
@@ -133,14 +137,16 @@ class Dispatcher:
         with self.lock:
             if len(scheduler.loops) > 2 and scheduler.idle:  # Homes decide which worker, so they must be up to date.
                 self._drop_closed_loops()
-            queue = job.queue = mailbox.main if spec.plain else self._queue_for(spec, mailbox)
+            queue = job.queue = (
+                mailbox.main if spec.plain and not spec.excluded.mask else self._queue_for(spec, mailbox)
+            )
             if (group := spec.group) is not None:
                 group.parts.add(job)
                 group.expires = min(group.expires, job.queued_at + group.queue_timeout)
             if group is not None and group.stop is not None:
                 job.enter()
                 self._drop(job, group.stop)
-            elif not (queue.listed or spec.excluded.mask) and (worker := scheduler.place(queue)) is not None:
+            elif not queue.listed and (worker := scheduler.place(queue)) is not None:
                 job.start(worker)
                 self._send(self.slots[worker], job, job.queued_at)
             else:
@@ -153,15 +159,27 @@ class Dispatcher:
                 self._dispatch()
 
     def _queue_for(self, spec: Spec, mailbox: LoopMailbox) -> Queue[Job]:
-        hint = spec.hint
+        hint, allowed = spec.hint, mailbox.main.allowed
+        if allowed & spec.excluded.mask and allowed & ~spec.excluded.mask:
+            return self.scheduler.queue(mailbox, allowed & ~spec.excluded.mask, pinned=True)
         if spec.affinity is not None:
-            choices = members(hint & mailbox.main.allowed or mailbox.main.allowed)
+            choices = members(hint & allowed or allowed)
             hint = 1 << choices[spec.affinity % len(choices)]
         return self.scheduler.queue(mailbox, hint, spec.pinned)
 
     def _push(self, job: Job) -> None:
         job.queue.push(job)
         self.scheduler.review(job.queue)
+
+    def include(self, excluded: WorkerSet, slot: WorkerSlot) -> None:
+        """Take a worker out of such a set, and offer it the jobs that were waiting for the others."""
+        excluded.mask &= ~slot.bit
+        moved = {job for job in self.jobs() if job.spec.excluded is excluded and job.state is QUEUED}
+        self.scheduler.keep(lambda job: job not in moved)
+        for job in sorted(moved, key=lambda job: job.queued_at):
+            job.queue = self._queue_for(job.spec, mailbox_of(job))
+            self._push(job)
+        self._dispatch()
 
     def add_system_job(
         self, slot: WorkerSlot, fn: object, args: tuple[Any, ...], on_end: Callable[[Part], None]
@@ -175,6 +193,8 @@ class Dispatcher:
         if idle := bool(self.scheduler.idle & slot.bit):
             self.scheduler.withdraw(slot.index)
             self.serve(slot, perf_counter())
+        elif self._runners & slot.bit:
+            self.backend.ask_to_yield(slot)
         return idle
 
     def is_system_job(self, job: Job) -> bool:
@@ -233,8 +253,8 @@ class Dispatcher:
                 self._expire_group(spec.group)
             elif mailbox.closed():
                 self._drop(job, CANCELLED)
-            elif spec.excluded.mask & slot.bit and (others := mailbox.main.allowed & ~spec.excluded.mask):
-                job.queue = self.scheduler.queue(mailbox, others, pinned=True)
+            elif spec.excluded.mask & slot.bit and mailbox.main.allowed & ~spec.excluded.mask:
+                job.queue = self._queue_for(spec, mailbox)
                 self._push(job)
             elif job.claim(slot.index):
                 self._send(slot, job, now)
@@ -264,8 +284,6 @@ class Dispatcher:
         if (group := spec.group) is not None and group.first_worker is None:
             group.first_worker = slot.index
             self.waiting.discard(group)
-            if backend.starts_at_once:
-                group.start_clock(now)
             if group.name is not None:
                 slot.stats.groups[group.name].wait_time += max(now - job.queued_at, 0)
         if job.queue.listed and backend.batch_limit > 1 and not spec.runner:
@@ -333,6 +351,8 @@ class Dispatcher:
             self.scheduler.give_back(job.queue, [job])
             if job.stop is not None:
                 self._drop(job, job.stop)
+            elif job.spec.queue_timeout is not None:
+                self._deadlines.add(job, job.spec.queue_timeout)
 
     def _steal(self, idle: WorkerSlot, now: float) -> None:
         """For a worker that has gone idle, take back the batches that are far from done, or overdue."""
@@ -363,10 +383,12 @@ class Dispatcher:
 
         Returns false for a runner that has yielded. It has been queued again, and `serve` must follow.
         """
-        if job.spec.runner and error is None and self._run_again(slot, job, value, start, end):
-            return False
+        if (group := job.spec.group) is not None:
+            group.start_clock(end)  # In case no tick saw it run.
+            if job.spec.runner and error is None and self._run_again(slot, job, value, start, end):
+                return False
+        slot.stats.count(job, error, start, end)  # First, as a loop may clear a job as soon as it has ended.
         job.finish(value, error)
-        slot.stats.count(job, start, end)
         return True
 
     def _run_again(self, slot: WorkerSlot, job: Job, value: Any, start: float, end: float) -> bool:
@@ -376,7 +398,7 @@ class Dispatcher:
             again, cost_model, steals = value
             slot.stats.count_steals(steals)
             if again:
-                slot.stats.count(job, start, end)
+                slot.stats.count(job, None, start, end)
                 job.args, job.queued_at, slot.job = (cost_model,), perf_counter(), None
                 job.requeue()
                 self._push(job)
@@ -413,6 +435,8 @@ class Dispatcher:
 
     def withdraw(self, job: Job) -> bool:
         """End a job that has not started, without delivering it. Returns whether it had not."""
+        if self.inherited():
+            return False
         with self.lock:
             if job.state is BATCHED:
                 self._recall(self.slots[job.worker or 0])
@@ -422,6 +446,8 @@ class Dispatcher:
 
     def stop(self, job: Job, reason: BaseException) -> bool:
         """Keep a job from starting, or tell it to stop. Returns whether its caller has to wait for it to end."""
+        if self.inherited():
+            return False
         with self.lock:
             first = job.request_stop(reason)
             # A thread that claims the job sets `worker` and then reads `stop`. We do the reverse.
@@ -442,6 +468,8 @@ class Dispatcher:
 
     def is_running(self, jobs: Collection[Job] | None = None) -> bool:
         """Return whether a worker has one of these jobs, or any. The backend says, so no lost job can mislead it."""
+        if self.inherited():
+            return False
         with self.lock:
             now = perf_counter()
             slots = [slot for slot in self.slots if slot.state in (UP, STOPPING) and self.backend.running(slot, now)]
@@ -450,6 +478,8 @@ class Dispatcher:
     def _watch(self, slot: WorkerSlot, job: Job, started: float, now: float) -> None:
         """Enforce a running job's timeout, and then its graces."""
         spec = job.spec
+        if spec.group is not None:
+            spec.group.start_clock(started)
         overdue = spec.timeout is not None and now - started > spec.timeout
         if job.stop is None:
             if overdue:
@@ -462,12 +492,14 @@ class Dispatcher:
             return
         grace = math.inf if spec.finishes_if_cancelled and not overdue else spec.kill_grace
         if self._cancelling:
-            grace = min(grace, self._system_spec.kill_grace)
+            grace = min(grace, self._closing_grace)
         if slot.interrupted_at:
             if now - slot.interrupted_at >= grace:
                 self.backend.kill(slot)
         elif now - slot.stopped_at >= grace and self.backend.interrupt(slot, job):
             slot.interrupted_at = now
+            if spec.finishes_if_cancelled and overdue:
+                self.lock.deferred.append((_log.warning, f"{label(job)} outran its timeout on {slot.name}."))
 
     def tick(self, now: float) -> bool:
         """Enforce deadlines. Returns whether to tick again."""
@@ -475,11 +507,6 @@ class Dispatcher:
             self._drop_closed_loops()
             for job, error in self._deadlines.overdue(now, self.waiting):
                 self._drop(job, error)
-            for group in self._groups.copy():
-                if group.first_worker is None and now > group.expires and group.parts:
-                    self._expire_group(group)
-                elif group.stop is None and group.timeout is not None and now - group.timed_from > group.timeout:
-                    self.stop_group(group, _timed_out(group.name, group.timeout))
             busy = bool(self.scheduler.ready)
             for slot in [slot for slot in self.slots if slot.job is not None]:
                 busy = True
@@ -487,6 +514,11 @@ class Dispatcher:
                     self.take_back(slot)
                 if (running := self.backend.running(slot, now)) is not None and running[0].state is not ENDED:
                     self._watch(slot, *running, now)
+            for group in self._groups.copy():
+                if group.first_worker is None and now > group.expires and group.parts:
+                    self._expire_group(group)
+                elif group.stop is None and group.timeout is not None and now - group.timed_from > group.timeout:
+                    self.stop_group(group, _timed_out(group.name, group.timeout))
             self._dispatch()
         return self.backend.tick(now, busy)
 

@@ -68,7 +68,8 @@ class Spec:
         self.group, self.bulk = group, group is not None
         self.runner = False  # Its jobs yield when other work waits. They return (again, cost model, times of steals).
         # Its jobs can go to the back of their loop's queue without the lock.
-        self.plain = not (self.priority or self.hint or self.bulk) and self.affinity is self.queue_timeout is None
+        placed = self.priority or self.hint or self.affinity is not None
+        self.plain = not (placed or self.bulk or self.queue_timeout is not None)
 
 
 class Job:
@@ -172,7 +173,7 @@ class Job:
         """Note how far a worker process had got with a chunk."""
 
     def deliver(self) -> None:
-        """Hand over the outcome, on the job's loop if it has one. A job that times out gets this call twice."""
+        """Hand over the outcome, on the job's loop if any. A timeout or a closing pool calls it early, and again."""
         raise NotImplementedError
 
     def abandon(self) -> None:

@@ -9,6 +9,7 @@ from collections import deque
 from contextvars import Context
 
 from .. import _platform
+from .._errors import pass_on_ctrl_c
 from .jobs import Job
 from .queues import LoopQueues, Queue
 
@@ -35,7 +36,8 @@ class LoopMailbox(LoopQueues[Job]):
         if self.loop is None:
             try:
                 job.deliver()
-            except (SystemExit, asyncio.CancelledError):  # From a future's callback. We are on a thread of the pool's.
+            except BaseException as error:  # From a future's callback. Other jobs depend on this thread.
+                pass_on_ctrl_c(error)
                 logging.getLogger("aiopool").exception("Error in a future's callback")
             return
         self._ended.append(job)

@@ -34,7 +34,7 @@ DOWN, STARTING, UP, STOPPING = SlotState
 
 
 class WorkerSlot:
-    """A worker's place in a pool, which stays when the worker is replaced. The dispatcher writes it under its lock."""
+    """A worker's place in a pool, which stays when the worker is replaced. Only the dispatcher writes it."""
 
     def __init__(self, kind: str, index: int) -> None:
         self.index, self.name, self.bit = index, f"{kind}-{index}", 1 << index

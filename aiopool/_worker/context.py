@@ -83,6 +83,7 @@ class Worker:
     def close(self) -> None:
         if self._runner is not None:
             self._runner.close()
+            self._runner = None  # A thread whose initializer has failed is started again.
 
 
 class _Here(threading.local):

@@ -11,7 +11,8 @@ from typing import Any
 
 # A service manager or a terminal sends these to all of a program's processes. The owner decides what follows.
 LEFT_TO_OWNER = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP") if hasattr(signal, name)]
-undo: dict[object, Callable[[], object]] = {}  # Of the current job's changes. Clearing it keeps them.
+_TIMER, _HANDLER, _WAKEUP, _MASK = range(4)  # What a job can change, in the order in which it is undone.
+undo: dict[tuple[int, int], Callable[[], object]] = {}  # By that, and by timer or signal. Clearing it keeps a change.
 recording = True  # False during an import, as a module keeps its handlers.
 
 
@@ -49,30 +50,39 @@ def default_in_children() -> None:
 
 def record_changes() -> None:
     """Wrap the functions that change signals. Reading all handlers after each job would take longer than most jobs."""
-    # For each, the arguments that restore things, given a call's result and arguments.
-    _wrap("signal", lambda before, signalnum, handler: (signalnum, signal.SIG_DFL if before is None else before))
-    _wrap("pthread_sigmask", lambda before, how, mask: (signal.SIG_SETMASK, before))
-    _wrap("setitimer", lambda before, which, *_: (which, *before))
-    _wrap("alarm", lambda before, seconds: (before,))
-    _wrap("set_wakeup_fd", lambda before, fd, **_: (before,))
+    # Given a call's result and arguments, each lambda returns what changed, and the arguments that restore it.
+    _wrap("signal", lambda old, signalnum, handler: ((_HANDLER, signalnum), (signalnum, _known(old))))
+    _wrap("setitimer", lambda old, which, *_: ((_TIMER, which), (which, *old)))
+    _wrap("alarm", lambda old, seconds: ((_TIMER, signal.ITIMER_REAL), (old,)))
+    _wrap("set_wakeup_fd", lambda old, fd, **_: ((_WAKEUP, 0), (old,)))
+    _wrap("pthread_sigmask", lambda old, how, mask: ((_MASK, 0), (signal.SIG_SETMASK, old)))
 
 
-def _wrap(name: str, inverse: Callable[..., tuple[Any, ...]]) -> None:
+def _known(handler: Any) -> Any:
+    """Python cannot put back a handler that C code installed, which it reports as None."""
+    return signal.SIG_DFL if handler is None else handler
+
+
+def _wrap(name: str, inverse: Callable[..., tuple[tuple[int, int], tuple[Any, ...]]]) -> None:
     real = getattr(signal, name)
 
     @functools.wraps(real, ("__name__", "__qualname__", "__doc__"))
     def change(*args: Any, **kwargs: Any) -> Any:
-        before = real(*args, **kwargs)
+        old = real(*args, **kwargs)
         if recording and threading.current_thread() is threading.main_thread():
-            restoring = inverse(before, *args, **kwargs)
-            undo.setdefault((name, *restoring[:-1][:1]), functools.partial(real, *restoring))
-        return before
+            what, restoring = inverse(old, *args, **kwargs)
+            undo.setdefault(what, functools.partial(real, *restoring))
+        return old
 
     change.__module__ = "signal"
     setattr(signal, name, change)
 
 
 def restore() -> None:
-    """Undo the last job's changes: first its timers, and last its mask, which may hold back one of their signals."""
-    for key in sorted(undo, key=lambda key: (key[0] == "pthread_sigmask", key[0] == "signal")):  # type: ignore[index]
-        undo.pop(key)()
+    """Undo the last job's changes."""
+    for what in sorted(undo):
+        if what[0] == _MASK:  # Ignoring a signal discards it. One that the job held back must not reach the next.
+            for signum in signal.sigpending():
+                signal.signal(signum, _known(signal.signal(signum, signal.SIG_IGN)))
+        undo[what]()
+    undo.clear()

@@ -5,16 +5,18 @@ import math
 import os
 import random
 import signal
+import sys
 import time
 
 import anyio
 import numpy as np
+import psutil
 import pytest
 
 import aiopool
 from aiopool import JobTimeout
 
-from ..support import identity, until, until_cancelled
+from ..support import identity, run_script, until, until_cancelled
 from . import jobs
 from .tools import alive, outcomes
 
@@ -294,3 +296,53 @@ async def test_no_block_outlasts_its_call(make_pool, backend, make_gate, ending)
         assert pool.stats().running == pool.stats().queued == 0
         await outcomes([pool.submit(identity, 1) for _ in range(2)])
         assert len(began.pids) == count
+
+
+async def test_a_many_item_calls_timeout_leaves_out_its_modules_import(make_pool, gate, tmp_path, monkeypatch):
+    source = f"import os\nif os.getpid() != {os.getpid()}:\n    __import__('builtins').gate.hold()\ndef body(*_): pass"
+    (tmp_path / "slow_to_import.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    pool = await make_pool("process", 1, initializer=lambda: setattr(__import__("builtins"), "gate", gate))
+    call = asyncio.create_task(pool.parallel_for(4, __import__("slow_to_import").body, timeout=0.2))
+    await gate.entered()
+    await asyncio.wait([call], timeout=0.4)  # Time in which to end too early.
+    gate.open()
+    await call
+    del sys.modules["slow_to_import"]
+
+
+async def test_a_queue_timeout_holds_for_a_job_that_its_dead_worker_never_began(make_pool, gate, tmp_path):
+    pool = await make_pool("process", 1, initializer=lambda: (tmp_path / "slow").exists() and gate.hold())
+    pid = await pool.schedule(os.getpid)
+    (tmp_path / "slow").touch()
+    os.kill(pid, signal.SIGSTOP)
+    await until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    call = pool.submit(abs, 1, queue_timeout=0.05)
+    os.kill(pid, signal.SIGKILL)
+    with pytest.raises(aiopool.Overloaded):
+        await call
+
+
+def test_a_forked_child_cannot_cancel_its_parents_job(tmp_path):
+    source = """
+        import asyncio, os, time, warnings, aiopool
+
+        def watch(flags):
+            flags[0] = 1
+            while not flags[1]:
+                time.sleep(0.001)
+            return aiopool.cancelled()
+
+        async def main():
+            job = aiopool.submit(watch, flags := aiopool.zeros(2), backend="process")
+            while not flags[0]:
+                await asyncio.sleep(0.001)
+            warnings.simplefilter("ignore", DeprecationWarning)
+            if not (child := os.fork()):
+                os._exit(job.cancel())
+            flags[1] = os.waitpid(child, 0)[1]
+            print(await job)
+
+        asyncio.run(main())
+    """
+    assert run_script(tmp_path, source) == "False\n"

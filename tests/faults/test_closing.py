@@ -49,8 +49,9 @@ async def test_aclose_cancels_what_is_left(pool, make_gate, how):
     assert never.pids == []
 
 
-async def test_aclose_with_cancel_ends_even_a_job_with_endless_grace(make_pool, gate):
-    pool = await make_pool("process", kill_grace=0.01)
+@pytest.mark.parametrize("pools_grace", [0.01, math.inf])
+async def test_aclose_with_cancel_ends_even_a_job_with_endless_grace(make_pool, gate, pools_grace):
+    pool = await make_pool("process", kill_grace=pools_grace)
     pool.submit(jobs.hold_gil, gate, kill_grace=math.inf)
     (pid,) = await gate.entered()
     await pool.aclose(cancel=True)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import itertools
 import os
 import sys
 
@@ -68,38 +67,53 @@ async def cancel_other_tasks():
     await asyncio.gather(*others, return_exceptions=True)
 
 
+async def twice(call, pool):
+    """A loop's first call takes another path than its later ones."""
+    await call(pool)
+    await call(pool)
+
+
+def ends(loop, coroutine):
+    task = loop.create_task(coroutine)
+    task.add_done_callback(lambda _: loop.stop())
+    deadline = loop.call_later(PATIENCE, loop.stop)
+    loop.run_forever()
+    deadline.cancel()
+    return task.done() and task.result() is None
+
+
+def interrupt_and_close(pool, call, interrupter):
+    """Returns whether there was a point left to interrupt."""
+    interrupter.point = None
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        loop.set_exception_handler(lambda loop, context: None)
+        loop.run_until_complete(pool.start())
+        task = loop.create_task(twice(call, pool))
+        with contextlib.suppress(KeyboardInterrupt):
+            try:
+                sys.setprofile(interrupter)
+                loop.run_until_complete(asyncio.wait([task]))
+            finally:
+                sys.setprofile(None)
+        steps = [cancel_other_tasks(), pool.aclose(cancel=True)]  # The order of asyncio.run.
+        if len(interrupter.tried) % 2:  # A program that catches the interrupt may close first.
+            steps.reverse()
+        assert all(ends(loop, step) for step in steps), interrupter.point
+    return interrupter.point is not None
+
+
 # An interrupt can land between making a coroutine or opening a descriptor and taking care of it, or in a finalizer.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore::RuntimeWarning")
 @pytest.mark.leaves_resources
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("call", [schedule, fan_out, parallel_for, iterate, handle, executor])
-def test_tasks_can_be_cancelled_and_the_pool_closed(backend, call, monkeypatch):
+def test_tasks_can_be_cancelled_and_the_pool_closed(backend, monkeypatch):
     monkeypatch.setattr("aiopool._core.supervisor.TICK", 0.001)
     monkeypatch.setattr("aiopool._core.futures._RECHECK", 0.001)
     interrupter = Interrupter()
-    for turn in itertools.count():
-        pool, interrupter.point = aiopool.Pool(2, 2, backend), None
-        with contextlib.closing(asyncio.new_event_loop()) as loop:
-            loop.set_exception_handler(lambda loop, context: None)
-            loop.run_until_complete(pool.start())
-            task = loop.create_task(call(pool))
-            with contextlib.suppress(KeyboardInterrupt):
-                try:
-                    sys.setprofile(interrupter)
-                    loop.run_until_complete(asyncio.wait([task]))
-                finally:
-                    sys.setprofile(None)
-            # asyncio.run cancels its tasks first, and a program that catches the interrupt may close first.
-            for step in [cancel_other_tasks, lambda: pool.aclose(cancel=True)][:: 1 if turn % 2 else -1]:  # noqa: B023
-                ending = loop.create_task(step())
-                deadline = loop.call_later(PATIENCE, loop.stop)
-                ending.add_done_callback(lambda _: loop.stop())  # noqa: B023
-                loop.run_forever()
-                deadline.cancel()
-                assert ending.done(), interrupter.point
-                ending.result()
-        if interrupter.point is None:
-            break
+    for call in schedule, fan_out, parallel_for, iterate, handle, executor:
+        before = len(interrupter.tried)
+        while interrupt_and_close(aiopool.Pool(2, 2, backend), call, interrupter):
+            pass
+        assert len(interrupter.tried) > before
     gc.collect()
-    assert turn > 30

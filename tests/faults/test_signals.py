@@ -1,7 +1,6 @@
 """Signals that reach workers, and what jobs do to signals."""
 
 import asyncio
-import math
 import multiprocessing
 import os
 import signal
@@ -62,6 +61,12 @@ CHANGES = {
     "blocks all": lambda: signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals()),
     "leaves an alarm": lambda: signal.alarm(100),
     "leaves a timer": lambda: signal.setitimer(signal.ITIMER_REAL, 100, 100),
+    "mixes both": lambda: (signal.alarm(100), signal.setitimer(signal.ITIMER_REAL, 0)),
+    "mixes them the other way": lambda: (signal.setitimer(signal.ITIMER_REAL, 100), signal.alarm(0)),
+    "holds one back": lambda: (
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM]),
+        signal.raise_signal(signal.SIGALRM),
+    ),
 }
 
 
@@ -114,12 +119,13 @@ async def test_a_stopped_fork_server_still_replaces_a_worker(make_pool):
 
 
 @pytest.mark.parametrize("busy", [False, True])
-async def test_closing_ends_stopped_processes(make_pool, busy):
+async def test_closing_ends_stopped_processes(make_pool, busy, caplog):
     pool = await make_pool("process", 1, kill_grace=0.02)
     pids = await pool.schedule(os.getpid), await pool.schedule(os.getppid)
     for pid in pids:
         await stop(pid)
-    calls = [pool.submit(time.sleep, 100, kill_grace=math.inf)] if busy else []
+    calls = [asyncio.wrap_future(pool.as_executor().submit(time.sleep, 100))] if busy else []
     await pool.aclose(cancel=True)
     await asyncio.gather(*calls, return_exceptions=True)
     assert not any(map(alive, pids))
+    assert not caplog.records

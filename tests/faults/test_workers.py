@@ -164,9 +164,10 @@ async def test_max_worker_memory_does_not_count_shared_arrays(make_pool):
     assert await pool.schedule(os.getpid) == pid
 
 
-async def test_a_limit_that_no_worker_can_meet_still_makes_progress(make_pool):
+async def test_a_limit_that_no_worker_can_meet_still_makes_progress(make_pool, caplog):
     pool = await make_pool("process", 1, max_worker_memory=1)
     assert len(set(await outcomes([pool.submit(os.getpid) for _ in range(4)]))) == 4
+    assert caplog.text.count("after job 1: it is over max_worker_memory") == 1
 
 
 async def test_workers_that_die_young_do_not_fail_calls(make_pool):
@@ -194,3 +195,31 @@ async def test_a_child_that_a_job_forks_exits_as_a_program_would(processes):
 
     endings = [(sys.exit, 3), (sys.exit,), (sys.exit, "why"), (divmod, 1, 0), (abs, 1)]
     assert [await processes.schedule(status, *ending) for ending in endings] == [3, 0, 1, 1, 0]
+
+
+def die_if_asked(path):
+    if path.exists():
+        path.unlink()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+async def test_kills_during_a_start_do_not_add_up_over_healthy_workers(make_pool, tmp_path):
+    initializer = functools.partial(die_if_asked, tmp_path / "die")
+    pool = await make_pool("process", 1, max_jobs_per_worker=1, initializer=initializer)
+    for _ in range(4):
+        await pool.schedule((tmp_path / "die").touch)
+        assert await pool.schedule(abs, -1) == 1
+
+
+async def test_an_async_initializer_that_failed_is_tried_again(backend, tmp_path, monkeypatch):
+    monkeypatch.setattr("aiopool._core.slots._RETRY_AFTER", 0)
+
+    async def connect():
+        (tmp_path / "database").read_text()
+
+    pool = aiopool.Pool(1, 1, backend, initializer=connect)
+    with pytest.raises(FileNotFoundError):
+        await pool.start()
+    (tmp_path / "database").touch()
+    async with pool:
+        assert await pool.schedule(abs, -1) == 1

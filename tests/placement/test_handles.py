@@ -384,3 +384,48 @@ async def test_calls_are_counted_under_the_functions_name_and_loading_is_not(poo
     handle = await pool.register(identity)
     await handle(1)
     assert pool.stats().completed == pool.stats().by_function["tests.support.identity"].completed == 1
+
+
+def load_unless(path):
+    if path.exists():
+        raise ConnectionError("no weights")
+
+
+@pytest.fixture
+async def half_loaded(processes, tmp_path, monkeypatch):
+    """A handle that worker 0 fails to load, until the file that comes with it is removed."""
+    monkeypatch.setattr("aiopool._backends.process.loader._LONGEST_RETRY", 0.01)
+    monkeypatch.setattr("aiopool._backends.process.loader._FIRST_RETRY", 0.01)
+    handle = await processes.register(lambda state: current_worker_id(), setup=lambda: load_unless(tmp_path / "broken"))
+    (tmp_path / "broken").touch()
+    with pytest.raises(aiopool.WorkerDied):
+        await processes.schedule(os._exit, 1, hint=(0, 1))
+    await processes.start()
+    return handle, tmp_path / "broken"
+
+
+async def test_a_call_starts_at_once_on_the_worker_that_has_its_handle(half_loaded):
+    assert await half_loaded[0].options(queue_timeout=0)() == 1
+
+
+async def test_a_waiting_call_moves_to_a_worker_that_has_loaded_at_last(processes, half_loaded, gate):
+    handle, broken = half_loaded
+    processes.submit(gate.hold, hint=(1, 2))
+    await gate.entered()
+    call = asyncio.create_task(handle())
+    await until(lambda: processes.stats().queued)
+    broken.unlink()
+    assert await call == 0
+
+
+async def test_a_reopened_pool_loads_a_handle_outside_its_timeout(make_pool, make_gate, tmp_path):
+    pool, gate = await make_pool("process", 1), make_gate()
+    handle = await pool.register(identity, setup=lambda: (tmp_path / "slow").exists() and gate.hold(7), timeout=0.2)
+    await pool.aclose()
+    (tmp_path / "slow").touch()
+    await pool.start()
+    call = asyncio.create_task(handle())
+    await gate.entered()
+    await asyncio.wait([call], timeout=0.4)  # Time in which to end too early.
+    gate.open()
+    assert await call == 7

@@ -118,6 +118,10 @@ async def test_nice_lowers_the_workers_and_not_the_caller(make_pool, backend, ni
     assert niceness() == before
 
 
+async def test_by_default_workers_keep_their_share_of_the_cpu(make_pool, backend):
+    assert max(await on_each(await make_pool(backend), niceness)) <= niceness() + 2
+
+
 async def test_replacement_worker_has_the_same_settings(make_pool):
     pool = await make_pool("process", 1, name="same", cpus=[max(own_cpus())], nice=2, stack_size=20 << 20)
 

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import functools
-import logging
 import marshal
 import math
-import threading
 from concurrent.futures import Future
 from typing import Any
 
 from ..._core.backend import Backend
 from ..._core.counters import FunctionStats
 from ..._core.dispatcher import Dispatcher
-from ..._core.jobs import Job, label
+from ..._core.jobs import Job
 from ..._core.mailbox import LoopMailbox, mailbox_of, post
 from ..._core.slots import WorkerSlot
 from ..._core.supervisor import TICK
 from ..._env import caller_env, code_versions
-from ..._errors import SerializationError
+from ..._errors import SerializationError, pass_on_ctrl_c
 from ..._options import Config
 from ..._pickling import codec
 from ..._pickling.pack_state import LOOP_BUDGET, PackState, Payload, TooHeavy
@@ -35,7 +33,6 @@ from .workers import OLD_CODE, Workers
 
 _LARGEST_BATCH = 256  # Jobs.
 _STUCK_TICKS = 50  # For which a worker may stay outside a job that it has been sent. Then it counts as running it.
-_log = logging.getLogger("aiopool")
 
 
 class _Reply:
@@ -70,7 +67,7 @@ class ProcessBackend(Backend):
 
     def send(self, slot: WorkerSlot, job: Job) -> None:
         process, jobs = self._current[slot.index], [job, *slot.batch]
-        process.serial, process.idle_ticks = process.next_serial, 0
+        process.serial, process.stuck_ticks = process.next_serial, 0
         process.next_serial += len(jobs)
         if job.spec.runner:
             process.page[WANTED] = 0
@@ -104,7 +101,7 @@ class ProcessBackend(Backend):
                     self._dispatcher.take_back(process.slot)
             # Going through a thread also keeps a long run of unpicklable jobs from recursing.
             self._copy_threads.run(functools.partial(self._pack, (process, [first], stats), math.inf))
-            _pass_on_ctrl_c(problem)
+            pass_on_ctrl_c(problem)
             return
         interruption = None
         try:
@@ -120,13 +117,13 @@ class ProcessBackend(Backend):
             elif self.batch_limit < _LARGEST_BATCH:
                 self.batch_limit = min(_LARGEST_BATCH, self.batch_limit * 5 // 4 + 1)
             if self._current[process.slot.index] is process:
-                if budget == math.inf:
+                if budget == math.inf and not self._dispatcher.is_system_job(first):
                     heavy = first in builder.pinned and builder.pinned[first].size > LOOP_BUDGET
                     (self._heavy.add if heavy else self._heavy.discard)(process.slot.stats.of(first))
                 if self._write(process, builder, news, first) and news:
                     process.env, process.code_version = env, version
         if interruption is not None:
-            _pass_on_ctrl_c(interruption)
+            pass_on_ctrl_c(interruption)
 
     def _check_code(self, process: WorkerProcess, job: Job, version: int) -> bool:
         """Replace a worker that has imported a module which the caller has since reloaded, and return false."""
@@ -195,8 +192,8 @@ class ProcessBackend(Backend):
             return None
         process = self._current[slot.index]
         position, started = int(process.page[RUNNING]) - process.serial, process.page[STARTED]
-        if process.idle_ticks > _STUCK_TICKS:  # Perhaps a signal has stopped it.
-            started = now - (process.idle_ticks - _STUCK_TICKS) * TICK
+        if process.stuck_ticks > _STUCK_TICKS:  # Perhaps a signal has stopped it.
+            started = now - (process.stuck_ticks - _STUCK_TICKS) * TICK
         return slot.batch[position - 1] if position > 0 else slot.job, started
 
     def ask_to_yield(self, slot: WorkerSlot) -> None:
@@ -208,13 +205,11 @@ class ProcessBackend(Backend):
         return job in process.pinned and bool(process.pinned[job].writable)
 
     def _in_job(self, process: WorkerProcess) -> bool:
-        return bool(process.pid) and (process.page[STARTED] != math.inf or process.idle_ticks > _STUCK_TICKS)
+        return bool(process.pid) and (process.page[STARTED] != math.inf or process.stuck_ticks > _STUCK_TICKS)
 
     def interrupt(self, slot: WorkerSlot, job: Job) -> bool:
         if in_job := self._in_job(process := self._current[slot.index]):
             process.interrupt()
-            if job.spec.finishes_if_cancelled and job.spec.timeout is not None:
-                self._lock.deferred.append((_log.warning, f"{label(job)} outran its timeout on {slot.name}."))
         return in_job
 
     def kill(self, slot: WorkerSlot) -> None:
@@ -283,7 +278,7 @@ class ProcessBackend(Backend):
         if type(job.fn) is CachedCallable and job.fn.keep:
             self._workers.loader.note_reply(process, job.fn, succeeded and job.stop is None)
         process.serial += 1
-        process.idle_ticks = 0
+        process.stuck_ticks = 0
         dispatcher.advance(slot)
         if job.spec.runner and succeeded:  # If it has yielded, it must be queued before its worker chooses again.
             if not dispatcher.finish(slot, job, *read_reply(job, reply.payload), start, end):
@@ -321,8 +316,8 @@ class ProcessBackend(Backend):
     def remove_loop(self, mailbox: LoopMailbox) -> None:
         self._pipes.remove_loop(mailbox)
 
-    def remember(self, cached: CachedCallable) -> None:
-        self._workers.loader.remember(cached)
+    def remember(self, cached: CachedCallable, everywhere: bool) -> None:
+        self._workers.loader.remember(cached, everywhere)
 
     def forget(self, token: int, collect: bool) -> list[Future[None]]:
         return self._workers.loader.forget(token, collect)
@@ -333,7 +328,7 @@ class ProcessBackend(Backend):
             # Ticks are counted, and not seconds, as we may have been kept waiting ourselves with its answer unread.
             for process in filter(None, self._current):
                 outside = process.slot.job is not None and process.slot.sent_at and process.page[STARTED] == math.inf
-                process.idle_ticks = process.idle_ticks + 1 if outside else 0
+                process.stuck_ticks = process.stuck_ticks + 1 if outside else 0
         return self._workers.tick(now) or busy
 
     def close(self) -> None:
@@ -341,8 +336,3 @@ class ProcessBackend(Backend):
             self._workers.close()
         finally:
             self._copy_threads.close()
-
-
-def _pass_on_ctrl_c(problem: BaseException) -> None:
-    if type(problem) is KeyboardInterrupt and threading.current_thread() is threading.main_thread():
-        raise problem

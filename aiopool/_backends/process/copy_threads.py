@@ -27,7 +27,7 @@ class CopyThreads:
 
     def run(self, task: Callable[[], None]) -> None:
         with self._lock:
-            if not self._closed and self._unfinished >= len(self._threads) < self._most:
+            if not self._closed and len(self._threads) < min(self._unfinished + 1, self._most):
                 thread = threading.Thread(target=self._serve, name=f"{self._name}-copy", daemon=True)
                 with contextlib.suppress(RuntimeError):  # The system has no thread to spare. Late beats never.
                     thread.start()

@@ -102,7 +102,7 @@ class ForkServer:
     def resume(self) -> None:
         """Undo a SIGSTOP. Only the server can fork a worker, or say how one has ended."""
         if not self.dead:
-            os.kill(self.process.pid, signal.SIGCONT)
+            self.process.send_signal(signal.SIGCONT)
 
     def close(self) -> None:
         """Disown the server, in a forked copy of its owner."""

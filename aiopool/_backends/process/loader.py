@@ -28,11 +28,14 @@ class Loader:
         self._registered: weakref.WeakValueDictionary[int, CachedCallable] = weakref.WeakValueDictionary()
         self._retries: dict[tuple[int, int], tuple[float, float]] = {}  # By token and worker: when, and the pause.
 
-    def remember(self, cached: CachedCallable) -> None:
+    def remember(self, cached: CachedCallable, everywhere: bool) -> None:
         with self._dispatcher.lock:
             if cached.token not in self._registered:
                 cached.lacking.mask = 0  # It may come from the pool's last life.
             self._registered[cached.token] = cached
+            for process in filter(None, self._processes) if everywhere else ():
+                if process.slot.state is UP and not cached.lacking.mask & process.slot.bit:
+                    self._load(process, cached.token)
 
     def has_handle(self, process: WorkerProcess) -> bool:
         return any(token in self._registered for token in process.loaded)
@@ -43,7 +46,7 @@ class Loader:
                 self._load(process, token)
 
     def _load(self, process: WorkerProcess, token: int) -> None:
-        if (cached := self._registered.get(token)) is not None:
+        if (cached := self._registered.get(token)) is not None and token not in process.loaded:
             # Exclude it now. Otherwise: 1. the load fails; 2. the worker takes a call; 3. we hear of the failure.
             cached.lacking.mask |= process.slot.bit
             self._dispatcher.add_system_job(process.slot, cached, (None,), functools.partial(self._on_load, process))
@@ -52,14 +55,15 @@ class Loader:
         process.offered.add(cached.token)
         if succeeded and cached.token not in process.loaded:
             process.loaded.add(cached.token)
-            cached.lacking.mask &= ~process.slot.bit
             self._retries.pop((cached.token, process.slot.index), None)
+            if cached.lacking.mask & process.slot.bit:
+                self._dispatcher.include(cached.lacking, process.slot)
 
     def _on_load(self, process: WorkerProcess, load: Part) -> None:
         failure, key = load.failure, (load.fn.token, process.slot.index)
         with self._dispatcher.lock:
-            if failure is None or load.fn.token not in self._registered:
-                return
+            if failure is None or load.fn.token not in self._registered or load.fn.token in process.loaded:
+                return  # In the last case, a call has loaded it since.
             if counts_as_cancelled(failure):  # Its worker went first, and the next one loads at once.
                 self._retries.pop(key, None)
                 return

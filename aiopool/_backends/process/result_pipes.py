@@ -20,9 +20,8 @@ class _Reader:
     def __init__(self, mailbox: LoopMailbox) -> None:
         self.mailbox, self.watchlist = mailbox, _platform.Watchlist()
         self.active = True  # Set by the loop when it reads, and cleared by each tick.
-        self.blocked_at = (
-            -1
-        )  # The mailbox's `drains` when the loop left results unread. Until that rises, it is blocked.
+        # The mailbox's `drains` when the loop left results unread. Until that rises, the loop is blocked.
+        self.blocked_at = -1
 
 
 class ResultPipes:

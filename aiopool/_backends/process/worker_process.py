@@ -51,7 +51,7 @@ class WorkerProcess:
 
         self.serial = 1  # Of the slot's job.
         self.next_serial = 1
-        self.idle_ticks = 0  # How many in a row have found it outside a job although it has one.
+        self.stuck_ticks = 0  # How many in a row have found it outside a job although it has one.
         self.pinned: dict[Job, PinnedBuffers] = {}
 
         self.env: CallerEnv | None = None  # What it was last told.

@@ -128,7 +128,7 @@ class Workers:
         """Replace an obsolete worker, which has begun none of its slot's jobs."""
         wasteful = process.jobs_done == 1 and process.obsolete == protocol.OVER_MEMORY and not self._warned
         self._warned |= wasteful
-        self._log_loss(process, f"is replaced after {process.jobs_done} jobs: {process.obsolete}", wasteful)
+        self._log_loss(process, f"is replaced after job {process.jobs_done}: {process.obsolete}", wasteful)
         self._retire(process, replace=True)
 
     def _log_loss(self, process: WorkerProcess, what: str, notable: bool) -> None:
@@ -136,6 +136,8 @@ class Workers:
         self._lock.deferred.append((_log.warning if notable else _log.info, text))
 
     def _retire(self, process: WorkerProcess, replace: bool, error: BaseException | None = None) -> None:
+        if process.jobs_done:
+            self._early_deaths[process.slot.index] = 0
         process.ask_to_exit()
         self._pipes.watch(process, self._supervisor.watchlist)
         self.current[process.slot.index] = None
