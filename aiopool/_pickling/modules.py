@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, TypeVar
 
 from .._imports import late
@@ -43,6 +43,11 @@ def remember(cache: dict[K, V], key: K, value: V) -> V:
 def in_worker() -> bool:
     """Return whether this is one of a pool's own worker processes."""
     return importing is not contextlib.nullcontext
+
+
+def calling_frame() -> FrameType | None:
+    """Return the frame that has called our caller. ``inspect`` could tell, but importing it slows a worker's start."""
+    return sys._getframe(1).f_back
 
 
 def importable(name: Any) -> bool:

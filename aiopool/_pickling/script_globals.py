@@ -43,7 +43,7 @@ class _LeftOutName(str):
 
     def __eq__(self, other: object) -> bool:
         if (equal := str.__eq__(self, other)) is True and type(value := self.scope.get(self)) is _LeftOut:
-            frame: Any = _asker()
+            frame: Any = modules.calling_frame()
             ours = str(frame.f_globals.get("__name__")).startswith("aiopool.")
             if not ours and not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(_NOT_READS):
                 _LeftOut._refuse(value)
@@ -79,11 +79,6 @@ def add_other_globals(scope: dict[str, Any], others: dict[str, tuple[Any, ...]])
 _published: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
 
-def _asker() -> FrameType | None:
-    """Return the frame that has called our caller."""
-    return sys._getframe(1).f_back
-
-
 def _script_scope(frame: FrameType | None) -> dict[str, Any]:
     """Return a frame's globals if they are a copy of the script's, and otherwise an empty dict."""
     scope = {} if frame is None else frame.f_globals
@@ -97,7 +92,7 @@ class _Main(ModuleType):
     """
 
     def __getattribute__(self, name: str) -> Any:
-        own, cls = _script_scope(_asker()), _published.get(name)
+        own, cls = _script_scope(modules.calling_frame()), _published.get(name)
         if name == "__dict__":
             if not own:
                 (own := modules.namespace("__main__")).update(_published)
@@ -116,7 +111,7 @@ class _Main(ModuleType):
         raise AttributeError(f"the worker's __main__ has only what calls brought, and no {name!r}")
 
     def __setattr__(self, name: str, value: object) -> None:
-        (_script_scope(_asker()) or modules.namespace("__main__"))[name] = value
+        (_script_scope(modules.calling_frame()) or modules.namespace("__main__"))[name] = value
 
 
 def _take_over_main() -> None:

@@ -19,8 +19,7 @@ from .._env import call_settings, warning_filters
 from .._env.caller_env import CallerEnv, ProcessSettings
 from . import protocol
 from .channel import Channel
-from .job_warnings import WarningForwarder
-from .logs import LogForwarder
+from .forwarding import LogForwarder, WarningForwarder
 
 _LIMITS: list[Any] = [
     sys.setrecursionlimit,

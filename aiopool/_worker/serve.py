@@ -25,9 +25,10 @@ from .._env.caller_env import CallerEnv
 from .._pickling import codec, copies, generators, guards, modules
 from .._pickling.pack_state import PackState, Payload
 from .._shm import heap, segments
-from . import bodies, context, importlib_bootstrap, own_globals, protocol, signals, tracker
+from . import bodies, context, importlib_bootstrap, own_globals, protocol, signals
 from .channel import Channel
 from .execute import execute
+from .forwarding import forward_tracking
 from .job_env import JobEnv
 from .protocol import CANCELLED, ITEM, LENGTH, RUNNING, STARTED, WANTED, Outcome, Request, Settings
 
@@ -61,7 +62,8 @@ class ProcessWorker(context.Worker):
         generators.reseed_globals()
         importlib_bootstrap.report = self._report_imports
         importlib_bootstrap.when_imported("decimal", self._job_env.follow_decimal)
-        importlib_bootstrap.when_imported(tracker.MODULE, functools.partial(tracker.forward, self._channel))
+        track = functools.partial(forward_tracking, self._channel)
+        importlib_bootstrap.when_imported("multiprocessing.resource_tracker", track)
 
     def close(self) -> None:
         super().close()
