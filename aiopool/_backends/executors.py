@@ -19,7 +19,7 @@ from .._core.dispatcher import Dispatcher
 from .._core.jobs import Job
 from .._core.slots import WorkerSlot
 from .._options import Config
-from .._pickling import codec, functions
+from .._pickling import codec, modules
 from .._pickling.exceptions import Raised
 from .._worker.executor_worker import Header, run_request
 from .._worker.nested import run_as_job
@@ -90,7 +90,7 @@ class ExecutorBackend(ThreadBackend):
         return (None, outcome.error) if type(outcome) is Raised else (outcome, None)
 
     def _run_remotely(self, worker: WorkerThread, job: Job) -> Outcome:
-        functions.follow_registry()
+        modules.follow_registry()
         # Try without a cached callable first. A worker that lacks it runs nothing.
         for loaded in [job.fn.token] if type(job.fn) is CachedCallable else [], []:
             builder = BatchBuilder(loaded, (), remote=True)

@@ -11,7 +11,7 @@ import warnings
 from typing import Any, NamedTuple
 
 from .. import _platform
-from .._pickling import functions
+from .._pickling import modules
 from . import call_settings, code_versions, warning_filters
 
 # What is compared of decimal's `DefaultContext` on every call. The rest follows when anything else changes.
@@ -81,7 +81,7 @@ def current() -> CallerEnv:
     """Return this process's env: the same object for as long as they stay the same."""
     global _latest
     code_version = code_versions.refresh()
-    functions.follow_registry()
+    modules.follow_registry()
     if _latest is not None:
         place, stdout, stderr, count, default, habits, env = _latest
         same_logging = _canary._cache and count == len(_loggers) + len(_handlers)
@@ -95,7 +95,7 @@ def current() -> CallerEnv:
         ):
             return env
         if place.path != sys.path or place.cwd != _cwd():
-            functions.forget_addresses()
+            modules.forget()
     _canary.disabled = False  # dictConfig disables existing loggers, and a disabled one caches nothing.
     _canary.isEnabledFor(logging.INFO)
     place, count = ProcessSettings(), len(_loggers) + len(_handlers)

@@ -110,7 +110,7 @@ def _note(spec: object, record: Record, replaces: bool) -> None:
     _records[record.name] = version, spec, record
     if replaces:
         reloads[record.name] = version
-        functions.forget_addresses()
+        modules.forget()
         functions.at_address.cache_clear()
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import weakref
 from collections.abc import Callable
 from types import FunctionType
@@ -11,17 +10,16 @@ from typing import Any, cast
 
 from .. import _locks
 from . import functions, generators, modules
+from .modules import Token
 from .pack_state import PackState
 
 _MOST_KEPT = 128  # Caches in a worker. A guess at more than a script has; it bounds those that are made on the fly.
 _MOST_OWNERS = 16  # Objects that a cached method may keep alive, if only their identity tells them apart.
 
 _OWN_ATTRIBUTES = "cache_clear", "cache_parameters", "__wrapped__", *functools.WRAPPER_ASSIGNMENTS
-_Token = tuple[bytes, int]  # The process that has the original, and a serial number.
 
-_serial = itertools.count()
-_tokens: weakref.WeakKeyDictionary[Any, _Token] = weakref.WeakKeyDictionary()  # Of originals and copies.
-_originals: weakref.WeakValueDictionary[_Token, Any] = weakref.WeakValueDictionary()
+_tokens: weakref.WeakKeyDictionary[Any, Token] = weakref.WeakKeyDictionary()  # Of originals and copies.
+_originals: weakref.WeakValueDictionary[Token, Any] = weakref.WeakValueDictionary()
 
 
 class _Clear:
@@ -63,7 +61,7 @@ def reduce_cached(wrapper: Any, packing: PackState) -> Any:
     if packing.reply:
         return _returned, (_tokens.get(wrapper), parameters), (fn, attributes, None), None, None, _fill
     if wrapper not in _clears:
-        token = _tokens[wrapper] = modules.process, next(_serial)
+        token = _tokens[wrapper] = modules.new_token()
         _originals[token] = wrapper
         clear = _clears[wrapper] = _Clear(wrapper)
         own = vars(wrapper).get("cache_clear")
@@ -75,7 +73,7 @@ def reduce_cached(wrapper: Any, packing: PackState) -> Any:
         return _blank, (parameters,), state, None, None, _fill
     alive = None
     if len(_originals) <= _MOST_KEPT:
-        alive = next(_serial), [reference.key[1] for reference in _originals.valuerefs()]
+        alive = modules.new_token()[1], [reference.key[1] for reference in _originals.valuerefs()]
     return _adopt, (token, parameters, clears, alive), state, None, None, _fill
 
 
@@ -90,7 +88,7 @@ class _Copy:
         self.reused = False
 
 
-_copies: dict[_Token, _Copy] = {}  # Under _lock. The one that was brought last comes last.
+_copies: dict[Token, _Copy] = {}  # Under _lock. The one that was brought last comes last.
 _lock = _locks.new()  # An executor's worker may have several threads.
 # For each copy: what it calls on a miss, and the ids of the objects that it was called on.
 _slots: weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Any], set[int]]] = weakref.WeakKeyDictionary()
@@ -103,11 +101,11 @@ def _blank(parameters: dict[str, Any]) -> Any:
     return wrapper
 
 
-def _returned(token: _Token | None, parameters: dict[str, Any]) -> Any:
+def _returned(token: Token | None, parameters: dict[str, Any]) -> Any:
     return (token and _originals.get(token)) or _blank(parameters)
 
 
-def _adopt(token: _Token, parameters: dict[str, Any], clears: int, alive: tuple[int, list[int]] | None) -> Any:
+def _adopt(token: Token, parameters: dict[str, Any], clears: int, alive: tuple[int, list[int]] | None) -> Any:
     with _lock:
         if (copy := _copies.pop(token, None)) is None:
             copy = _Copy(parameters)

@@ -136,22 +136,6 @@ def address_for_job(fn: FunctionType) -> str | None:
     return form.address if form.module or not _names_globals(fn, form.code) else None
 
 
-def forget_addresses() -> None:
-    _addresses.clear()
-    _forms.clear()
-    modules.forget_verdicts()
-
-
-def follow_registry() -> None:
-    """Notice calls of ``cloudpickle.register_pickle_by_value`` and of its opposite."""
-    if (module := sys.modules.get("cloudpickle.cloudpickle")) is not None:
-        # Its public accessor makes a copy. The set is missing while another thread imports the module.
-        registry = getattr(module, "_PICKLE_BY_VALUE_MODULES", modules.registry_seen)
-        if registry != modules.registry_seen:
-            modules.see_registry(registry.copy())
-            forget_addresses()
-
-
 @functools.lru_cache(modules.CACHE_SIZE)
 def at_address(address: str) -> Any:
     if address.startswith(_INLINE):
@@ -183,6 +167,7 @@ class _Form(NamedTuple):
 
 
 _forms: dict[int, _Form] = {}  # By the id of the code, which the key keeps alive.
+modules.on_forget += _addresses.clear, _forms.clear
 
 
 def _form(fn: FunctionType) -> _Form:

@@ -127,7 +127,7 @@ class _Made(guards.Guard):
         self.generator, self._kind = generator, kind
         state = pickle.dumps(generator.__reduce_ex__(5)[1:])
         start = cache, zlib.crc32(state), zlib.adler32(state)
-        self._claim = Step(_claim, (start, (modules.process, next(_serials)), type(generator).__name__, maker))
+        self._claim = Step(_claim, (start, modules.new_token(), type(generator).__name__, maker))
         self._seen = kind.read(generator)
 
     def changed(self) -> bool:

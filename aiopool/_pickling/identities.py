@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import pickle
 import sys
 import weakref
@@ -13,13 +12,11 @@ from typing import Any
 from .._imports import late
 from . import copies, followups, functions, modules
 from .followups import Step
+from .modules import Token
 from .pack_state import PackState
 
-_Token = tuple[bytes, int]  # The process that first sent the object, and a serial number.
-
-_serial = itertools.count()
-_tokens: weakref.WeakKeyDictionary[type, _Token] = weakref.WeakKeyDictionary()
-_classes: weakref.WeakValueDictionary[_Token, type] = weakref.WeakValueDictionary()
+_tokens: weakref.WeakKeyDictionary[type, Token] = weakref.WeakKeyDictionary()
+_classes: weakref.WeakValueDictionary[Token, type] = weakref.WeakValueDictionary()
 
 
 def reduce_class(cls: type, packing: PackState) -> Any:
@@ -62,8 +59,8 @@ def _blueprints() -> Any:
     return blueprints
 
 
-def _token(cls: type) -> _Token:
-    token = _tokens.setdefault(cls, (modules.process, next(_serial)))
+def _token(cls: type) -> Token:
+    token = _tokens.setdefault(cls, modules.new_token())
     _classes[token] = cls
     return token
 
@@ -72,13 +69,13 @@ def _refer(cls: type) -> Any:
     return _known_class, (_token(cls), cls.__qualname__)
 
 
-def _known_class(token: _Token, name: str) -> type:
+def _known_class(token: Token, name: str) -> type:
     if (cls := _classes.get(token)) is None:
         raise LookupError(f"the class {name} that an earlier call sent to the worker no longer exists here")
     return cls
 
 
-def _adopt_class(token: _Token, name: str, skeleton: Any, bases: object = None, primer: bytes = b"") -> type:
+def _adopt_class(token: Token, name: str, skeleton: Any, bases: object = None, primer: bytes = b"") -> type:
     cls = _classes.get(token)
     if cls is None:
         try:
@@ -97,7 +94,7 @@ def _adopt_class(token: _Token, name: str, skeleton: Any, bases: object = None, 
 # Context variables cannot be pickled, and do not know their module.
 
 _recipes: dict[ContextVar[Any], Any] = {}
-_variables: dict[_Token, ContextVar[Any]] = {}
+_variables: dict[Token, ContextVar[Any]] = {}
 
 
 def reduce_variable(variable: ContextVar[Any], packing: PackState) -> Any:
@@ -117,7 +114,7 @@ def _locate(variable: ContextVar[Any]) -> Any:
 
 
 def _describe(variable: ContextVar[Any]) -> Any:
-    token = modules.process, next(_serial)
+    token = modules.new_token()
     _variables[token] = variable
     try:
         default = {"default": Context().run(variable.get)}
@@ -126,7 +123,7 @@ def _describe(variable: ContextVar[Any]) -> Any:
     return _adopt_variable, (token, variable.name, default)
 
 
-def _adopt_variable(token: _Token, name: str, default: dict[str, Any]) -> ContextVar[Any]:
+def _adopt_variable(token: Token, name: str, default: dict[str, Any]) -> ContextVar[Any]:
     if token not in _variables:
         variable = _variables[token] = ContextVar(name, **default)
         _recipes[variable] = _adopt_variable, (token, name, default)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from .._imports import late
 
 K = TypeVar("K")
 V = TypeVar("V")
+Token = tuple[bytes, int]  # The process that made it, and a serial number.
 
 CACHE_SIZE = 4096  # Entries. A guess at more functions than a program sends.
 _verdicts: dict[str, tuple[ModuleType, bool]] = {}  # By name: the module, and whether it is importable.
@@ -24,12 +26,18 @@ _verdicts: dict[str, tuple[ModuleType, bool]] = {}  # By name: the module, and w
 importing: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
 
 on_forget: list[Callable[[], object]] = []  # Each drops something that was worked out from what `importable` said.
-registry_seen: set[str] = set()  # cloudpickle's registry of modules to pickle by value, as we last saw it.
+_registry_seen: set[str] = set()  # cloudpickle's registry of modules to pickle by value, as we last saw it.
 _registered_by_us: set[str] = set()
 
+_serials = itertools.count()
 process = os.urandom(8)  # Tells this process from every other, on any machine.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: globals().update(process=os.urandom(8)))
+
+
+def new_token() -> Token:
+    """Return a name for an object that no other object gets, in this process or any other."""
+    return process, next(_serials)
 
 
 def remember(cache: dict[K, V], key: K, value: V) -> V:
@@ -57,7 +65,7 @@ def importable(name: Any) -> bool:
         return isinstance(name, str) and _load_alias(name) and importable(name)
     known, verdict = _verdicts.get(name, (None, False))
     if known is not module:
-        by_value = name in registry_seen and name not in _registered_by_us
+        by_value = name in _registry_seen and name not in _registered_by_us
         verdict = name not in ("__main__", "__mp_main__") and not by_value and _findable(name, module)
         _verdicts[name] = module, verdict
         if not verdict and name != "__main__" and getattr(module, "__name__", None) == name:
@@ -67,15 +75,22 @@ def importable(name: Any) -> bool:
             registry = cloudpickle.list_registry_pickle_by_value()
             if not any(f"{name}.".startswith(f"{entry}.") for entry in registry):
                 _registered_by_us.add(name)
-                registry_seen.add(name)
+                _registry_seen.add(name)
                 cloudpickle.register_pickle_by_value(module)  # For its classes.
     return verdict
 
 
-def see_registry(registry: set[str]) -> None:
-    _registered_by_us.intersection_update(registry)
-    registry_seen.intersection_update(registry)
-    registry_seen.update(registry)
+def follow_registry() -> None:
+    """Notice calls of ``cloudpickle.register_pickle_by_value`` and of its opposite."""
+    if (module := sys.modules.get("cloudpickle.cloudpickle")) is not None:
+        # Its public accessor makes a copy. The set is missing while another thread imports the module.
+        registry = getattr(module, "_PICKLE_BY_VALUE_MODULES", _registry_seen)
+        if registry != _registry_seen:
+            registry = registry.copy()
+            _registered_by_us.intersection_update(registry)
+            _registry_seen.intersection_update(registry)
+            _registry_seen.update(registry)
+            forget()
 
 
 def _load_alias(name: str) -> bool:
@@ -107,12 +122,12 @@ def _findable(name: str, module: ModuleType) -> bool:
     return False
 
 
-def forget_verdicts() -> None:
-    """Judge every module afresh, as the search path or cloudpickle's registry has changed."""
+def forget() -> None:
+    """Judge every module afresh, after a reload or a change to the search path or to cloudpickle's registry."""
     _verdicts.clear()
     is_library.cache_clear()
-    for forget in on_forget:
-        forget()
+    for clear in on_forget:
+        clear()
 
 
 def load(name: str) -> ModuleType:

@@ -7,7 +7,7 @@ import uuid
 import pytest
 
 import aiopool
-from aiopool._pickling import functions
+from aiopool._pickling import modules
 
 
 @pytest.fixture
@@ -35,4 +35,4 @@ def make_module(tmp_path, monkeypatch):
     for name in names:
         vars(sys.modules.pop(name)).clear()
     # What is known about a module's functions is kept for good, as real modules never go.
-    functions.forget_addresses()
+    modules.forget()
