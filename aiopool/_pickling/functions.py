@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from . import followups, introspection, modules, script_globals, signatures
+from . import followups, hints, introspection, modules, script_globals
 from .pack_state import PackState
 
 _SCOPE_KEYS = ("__name__", "__package__", "__file__")
@@ -228,10 +228,12 @@ def reduce_function(fn: FunctionType, packing: PackState) -> Any:
     constants = _constants(fn.__code__) if form.code.patched else None
     if form.code.introspects:
         followups.copied(packing).mentions |= form.code.introspects
-    state, hints = (values, contents, submodules, extras, others, constants), signatures.pack(fn, packing)
+    state = values, contents, submodules, extras, others, constants
+    annotations = hints.pack_annotations(fn, packing)
     if extras is None and constants is None and flat:
-        return _make, (form.data, scope, cells, hints, state)
-    return _make, (form.data, scope, cells, hints), state, None, None, _fill  # In two steps, as it may refer to itself.
+        return _make, (form.data, scope, cells, annotations, state)
+    # In two steps, as it may refer to itself.
+    return _make, (form.data, scope, cells, annotations), state, None, None, _fill
 
 
 def _register(dispatcher: Any, registry: dict[type, Any]) -> None:
@@ -278,7 +280,7 @@ def _make(
     form: bytes,
     scope: dict[str, Any] | None = None,
     cells: list[list[CellType]] | None = None,
-    hints: bytes | None = None,
+    annotations: bytes | None = None,
     state: Any = None,
 ) -> FunctionType:
     code, module, blank, labels = _read_form(form)
@@ -295,8 +297,8 @@ def _make(
         closure = tuple([holder[0] for holder in cells])
     fn = FunctionType(code, scope, None, None, closure)
     fn.__name__, fn.__qualname__, fn.__module__, fn.__doc__ = labels
-    if hints:
-        fn.__annotations__ = dict(signatures.read(hints))
+    if annotations:
+        fn.__annotations__ = dict(hints.read_annotations(annotations))
     if state is not None:
         _fill(fn, state)
     return fn
