@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
+from .. import _checks
 from .._platform import usable_cpus
 from . import _candidates
 from ._advice import recommend
@@ -127,10 +128,10 @@ async def compare(
     if not isinstance(seconds, numbers.Real) or not 0 < seconds < math.inf:
         raise ValueError(f"seconds must be a positive number, not {seconds!r}")
     counts = _worker_counts(workers)
-    total = None if total is None else _positive("total", total)
+    total = _checks.optional_integer("total", total, 1)
     if concurrency is None:
         concurrency = 2 * counts[-1] if total is None else 1
-    work = Work(fn, args, total, _positive("concurrency", concurrency))
+    work = Work(fn, args, total, _checks.integer("concurrency", concurrency, 1))
     name = getattr(fn, "__name__", "")
     name = name if name.isidentifier() else "fn"
     _check_signature(name, work)
@@ -156,21 +157,13 @@ async def compare(
     return Comparison(name, total, work.concurrency, measurements, advice)
 
 
-def _positive(name: str, value: Any) -> int:
-    if not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    if int(value) < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}")
-    return int(value)
-
-
 def _worker_counts(workers: Iterable[int] | None) -> list[int]:
     if workers is None:
         cpus = max(usable_cpus()[0], 2)
         return sorted({1, max(cpus // 4, 1), cpus // 2, cpus})
     if not isinstance(workers, Iterable):
         raise TypeError(f"workers must be a list of counts, such as [1, 2, 4], not {type(workers).__name__}")
-    if counts := sorted({_positive("each of workers", count) for count in workers}):
+    if counts := sorted({_checks.integer("each of workers", count, 1) for count in workers}):
         return counts
     raise ValueError("workers must not be empty")
 
