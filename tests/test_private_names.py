@@ -1,6 +1,7 @@
 """The private names of Python and of libraries that aiopool relies on. A release that changes one fails here."""
 
 import asyncio
+import collections
 import concurrent.futures
 import ctypes
 import dataclasses
@@ -20,6 +21,7 @@ import cloudpickle
 import numpy as np
 import pytest
 
+from aiopool._api import executor
 from aiopool._pickling import arrays, enums, generators, markers, refusals
 from aiopool._worker.kinds import ndarrays
 
@@ -116,6 +118,22 @@ def test_event_loops_and_executors():
     assert concurrent.futures.ThreadPoolExecutor(3)._max_workers == 3
 
 
+def test_futures():
+    future = concurrent.futures.Future()
+    ours = executor._FutureJob(None)
+    assert vars(future).keys() <= vars(ours).keys()
+    assert future._state == ours._state
+    future.set_result(7)
+    assert (future._state, future._result, future._exception) == ("FINISHED", 7, None)
+
+
+def test_warning_registry():
+    scope = {"__name__": "warns", "warnings": warnings}
+    with warnings.catch_warnings(record=True, action="default"):
+        exec("warnings.warn('once')", scope)
+    assert ("once", UserWarning, 1) in scope["__warningregistry__"]
+
+
 def test_logging():
     handler, logger = logging.NullHandler(), logging.getLogger("private names")
     assert logging._handlerList[-1]() is handler
@@ -158,6 +176,8 @@ def test_enums():
 def test_generated_parts_of_classes():
     assert "_abc_impl" in vars(os.PathLike)
     assert dataclasses.make_dataclass("Point", ["x"]).__init__.__code__.co_qualname.startswith("__create_fn__")
+    assert collections.namedtuple("Pair", "a b").__new__.__globals__["__name__"].startswith("namedtuple_")
+    assert os.PathLike.__flags__ & markers._HEAP_TYPE and not int.__flags__ & markers._HEAP_TYPE
     slot = functools.partial(print)
     slot.__setstate__((abs, (-1,), None, None))
     assert slot() == 1

@@ -6,7 +6,6 @@ Each look that finds a change makes a new version. A worker is sent the records 
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib.util
 import marshal
 import os
@@ -20,7 +19,7 @@ from .. import _locks, _platform
 from .._pickling import functions, modules
 
 _EDITED = -1  # The size of a file that had already changed when we first looked.
-_WRAPPERS = FunctionType, type(functools.cache(len))
+_WRAPPERS = FunctionType, functions.CACHE_WRAPPER
 _PYC_HEADER = struct.Struct("<4s3I")  # The magic number, flags, and the time and size of the source.
 
 

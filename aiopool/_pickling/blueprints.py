@@ -26,7 +26,7 @@ _ATOMS = type(None), bool, int, float, str, bytes
 _ABC_STATE = "_abc_impl"
 # What Python and the libraries that build classes note about one, and never change in place.
 _METADATA = ("__dataclass_", "__pydantic_", "__attrs_", "__annotations", "__orig_bases__", "__slot", _ABC_STATE)
-_KNOWN_BY_NAME = type(functools.cache(len)), *hints.KINDS, *hints.PARTS  # Only our own pickler can send them by value.
+_KNOWN_BY_NAME = functions.CACHE_WRAPPER, *hints.KINDS, *hints.PARTS  # Only our own pickler can send them by value.
 _ABSENT = object()
 _body = operator.attrgetter("__code__")
 _absences = itertools.repeat(_ABSENT)

@@ -20,6 +20,7 @@ _SEES_ALL_GLOBALS = frozenset({"globals", "eval", "exec"})
 _FINDS_MODULES = frozenset({"modules", "import_module", "__import__"})
 _LOADS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL"})
 LEAVES = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes)))  # Types that hold no objects.
+CACHE_WRAPPER = type(functools.cache(len))  # The class has no public name.
 _DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _INLINE = "="  # Starts an address that holds the whole function.
 

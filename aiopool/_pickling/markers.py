@@ -22,6 +22,7 @@ _HOOKS = {"__eq__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__
 _HARMLESS = re.compile(
     "__(init|new|repr|str|bool|hash|copy|deepcopy|replace|setattr|delattr|r?or|len|iter|annotate(_func)?)__"
 )
+_HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE: the class is not built in.
 _LOOKED = -1  # The key in `PackState.memo` that says that the index is up to date.
 
 _Place = tuple[str, str]  # A module, and the name of a global.
@@ -58,7 +59,7 @@ def _is_named_so(cls: type) -> bool:
 def is_marker_class(cls: type) -> bool:
     """Return whether instances compare by identity, and seem to do nothing but be themselves."""
     bases = cls.__mro__[:-1]
-    if not all(base.__flags__ & 1 << 9 and _HOOKS.isdisjoint(vars(base)) for base in bases):  # The flag: not built in.
+    if not all(base.__flags__ & _HEAP_TYPE and _HOOKS.isdisjoint(vars(base)) for base in bases):
         return False
     return _is_named_so(cls) or all(_suits_marker(*item) for base in bases for item in vars(base).items())
 

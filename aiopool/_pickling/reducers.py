@@ -64,7 +64,7 @@ _FAMILIES: list[tuple[type, Reducer]] = [
     *((kind, hints.reduce_hint) for kind in (*hints.KINDS, *hints.PARTS)),
     # Before Python 3.12 it holds a lock, which cannot be pickled.
     (functools.cached_property, lambda value, packing: (type(value), (value.func,), {"attrname": value.attrname})),
-    (type(functools.cache(len)), _reduce_cached),
+    (functions.CACHE_WRAPPER, _reduce_cached),
 ]
 
 

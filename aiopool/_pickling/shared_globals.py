@@ -20,7 +20,7 @@ from .._imports import late
 from . import functions, modules
 
 _LOOKED_AT = 256  # Values within one global, on every call.
-_HOLDERS = SimpleNamespace, functools.partial, MethodType, type(functools.cache(len))
+_HOLDERS = SimpleNamespace, functools.partial, MethodType, functions.CACHE_WRAPPER
 _CODE = FunctionType, type, ModuleType
 _Place = tuple[Mapping[str, Any], str, str]  # A namespace, a name in it, and what to call the namespace.
 _places: dict[object, tuple[object, list[_Place]]] = {}  # By ids, with what keeps those from being used again.

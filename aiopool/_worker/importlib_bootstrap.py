@@ -1,6 +1,6 @@
 """Imports in a worker process: they load the code that the caller has, and leave the caller's settings alone.
 
-`warnings` leaves out the frames of files whose names have the two words of this one's, as it has to here.
+`warnings` skips the frames of a file with "importlib" and "_bootstrap" in its name, so this one must keep its name.
 """
 
 from __future__ import annotations
@@ -78,18 +78,20 @@ class _Importing(threading.local):
 _importing = _Importing()
 _lock = threading.RLock()
 _importers = 0  # Under the lock. Threads that are importing.
-_find_and_load: Callable[..., Any] = vars(sys.modules["_frozen_importlib"])["_find_and_load"]
+_IMPORTLIB, _REPLACED = sys.modules["_frozen_importlib"], "_find_and_load"
+_real_import: Callable[..., Any] = getattr(_IMPORTLIB, _REPLACED)
 
 
 def _import(name: str, *args: Any) -> Any:
     """Stands in for the function that both ``import`` and ``import_module`` call. Nothing public tells of their end."""
     if name in sys.modules:
-        return _find_and_load(name, *args)
+        return _real_import(name, *args)
     names = _importing.names
     with contextlib.nullcontext() if names else _outermost():
         names.append(name)
         try:
-            module = _again(name, *args) if len(names) == 1 and name in _records else _find_and_load(name, *args)
+            load = _import_quietly if len(names) == 1 and name in _records else _real_import
+            module = load(name, *args)
         finally:
             names.pop()
         _unreported.append(name)
@@ -123,14 +125,14 @@ def _count_importers(change: int) -> None:
             (import_arrays.reveal if _importers else import_arrays.hide)()
 
 
-def _again(name: str, *args: Any) -> Any:
+def _import_quietly(name: str, *args: Any) -> Any:
     """Import what the caller has imported. Its warnings were issued there, and its settings come from there."""
     filters, show = list(warning_filters.in_effect()), warnings.showwarning
     context = call_settings.without_settings(contextvars.copy_context())
     warning_filters.replace([warning_filters.QUIET, *filters])
     warning_filters.quiet.on = True
     try:
-        return context.run(_find_and_load, name, *args)
+        return context.run(_real_import, name, *args)
     finally:
         warning_filters.quiet.on = False
         warning_filters.replace(filters)
@@ -154,6 +156,6 @@ def _allocate(nbytes: int) -> Any:
 
 def install() -> None:
     sys.meta_path.insert(0, _Finder)
-    vars(sys.modules["_frozen_importlib"])["_find_and_load"] = _import
+    setattr(_IMPORTLIB, _REPLACED, _import)
     heap.for_imports = _allocate
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

@@ -74,11 +74,14 @@ class JobLoop(asyncio.SelectorEventLoop):
         try:
             while not work.done():
                 self.run_forever()
-        finally:
+        except BaseException:
             # An interrupt may have cut short asyncio's own set-up or clean-up, and the loop would never run again.
             self._thread_id = None
-            if asyncio._get_running_loop() is self:
-                asyncio._set_running_loop(None)
+            with contextlib.suppress(RuntimeError):  # No loop counts as running.
+                if asyncio.get_running_loop() is self:
+                    asyncio._set_running_loop(None)
+            raise
+        finally:
             del work  # The traceback of a task's exit holds this frame, and the task holds that.
 
     def wind_up(self, threads: bool) -> None:
