@@ -15,8 +15,8 @@ from .._core.supervisor import TICK
 from .worker_thread import WorkerThread
 
 LONG_JOB = 0.005  # Seconds. A shorter job can hold the GIL no longer than CPython lets any thread.
-_ENOUGH = 0.1  # Seconds that a function must have kept others waiting for the GIL before it is reported.
-_FORGIVEN = 0.005  # Seconds taken off that count by each punctual tick.
+_REPORT_AFTER = 0.1  # Seconds that a function must have kept others waiting for the GIL before it is reported.
+_DECAY = 0.005  # Seconds taken off that count by each punctual tick.
 # On a busy machine, a thread that waits for a CPU looks like one that waits for the GIL. So a function that was seen
 # running without the GIL gets these seconds of credit, and one of several suspects gets this share of the blame.
 _CREDIT, _SHARE_IF_UNSURE = 1.0, 0.1
@@ -71,38 +71,38 @@ class StallWatch:
         late = now - since - TICK
         if late < 0.8 * sys.getswitchinterval():
             blames = self._blame.items()
-            self._blame = {name: max(blame - _FORGIVEN, min(blame, 0)) for name, blame in blames if blame}
+            self._blame = {name: max(blame - _DECAY, min(blame, 0)) for name, blame in blames if blame}
             return
         leads: dict[str, float] = {}  # By how much each function's CPU time exceeds twice its loop's.
         for thread, (name, loop) in suspects.items():
             if loop in loops and loop in readings and (clock := thread.cpu_clock) in self._workers:
                 leads.setdefault(name, -2 * (readings[loop] - loops[loop]))
                 leads[name] += self._workers[clock] - workers.get(clock, 0.0)
-        if any(lead > _telling(late) and name not in self._reported for name, lead in leads.items()):
-            self._judge(leads, {thread.cpu_clock: name for thread, (name, _) in running.items()}, late)
+        if any(lead > _cpu_threshold(late) and name not in self._reported for name, lead in leads.items()):
+            self._share_blame(leads, {thread.cpu_clock: name for thread, (name, _) in running.items()}, late)
 
-    def _judge(self, leads: dict[str, float], running: dict[int | None, str], late: float) -> None:
+    def _share_blame(self, leads: dict[str, float], running: dict[int | None, str], late: float) -> None:
         for clock in _advancing(running):
             leads.pop(running[clock], None)
             self._blame[running[clock]] = -_CREDIT
-        names = [name for name, lead in leads.items() if lead > _telling(late) / 4]
+        names = [name for name, lead in leads.items() if lead > _cpu_threshold(late) / 4]
         names = [name for name in names if self._blame.get(name, 0.0) >= 0] or names
         for name in names:
-            if leads[name] > _telling(late):
-                self._accuse(name, min(late, leads[name]) * (1 if len(names) == 1 else _SHARE_IF_UNSURE))
+            if leads[name] > _cpu_threshold(late):
+                self._add_blame(name, min(late, leads[name]) * (1 if len(names) == 1 else _SHARE_IF_UNSURE))
 
-    def _accuse(self, name: str, seconds: float) -> None:
+    def _add_blame(self, name: str, seconds: float) -> None:
         self._blame[name] = self._blame.get(name, 0.0) + seconds
-        if self._blame[name] > _ENOUGH and name not in self._reported:
+        if self._blame[name] > _REPORT_AFTER and name not in self._reported:
             self._reported.add(name)
             _log.warning(
                 '%s holds the GIL on a worker thread, which stalls the event loop. Run it with backend="process".', name
             )
 
 
-def _telling(late: float) -> float:
+def _cpu_threshold(late: float) -> float:
     """Return the CPU time that points to a job. On a busy machine, it is a small part of a long stall."""
-    return min(0.4 * late, _ENOUGH / 2)
+    return min(0.4 * late, _REPORT_AFTER / 2)
 
 
 def _suspect(job: Job) -> _Suspect:

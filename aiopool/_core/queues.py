@@ -45,16 +45,16 @@ class LoopQueues(Generic[J]):
     """One event loop's share of a scheduler."""
 
     def __init__(self, splits: bool) -> None:
-        self.splits = splits  # False for callers without a loop, who are at home everywhere.
+        self.splits = splits  # It gets a share of the workers. Callers without a loop are at home everywhere.
         self.home = 0  # The workers that serve it first.
         self.bound = 0  # The home that the user chose, if any.
         self.strict = False
         self.ranked = 0  # How many of its queued jobs have a priority.
-        self.queues: dict[tuple[int, bool], Queue[J]] = {}  # By hint, and whether that is a wall.
+        self.queues: dict[tuple[int, bool], Queue[J]] = {}  # By hint, and whether they are pinned to it.
 
 
-class Turns(Generic[J]):
-    """The parts of many-item calls. The calls take turns, so that a short one does not wait out a long one's queue."""
+class BulkQueue(Generic[J]):
+    """The parts of many-item calls. The calls take turns, so that a short one is not stuck behind a long one."""
 
     def __init__(self) -> None:
         self.calls: OrderedDict[int, deque[J]] = OrderedDict()  # By the id of their spec. None is empty.
@@ -64,19 +64,19 @@ class Turns(Generic[J]):
         return itertools.chain.from_iterable(self.calls.values())
 
     def push(self, job: J, front: bool) -> None:
-        if (line := self.calls.get(key := id(job.spec))) is None:
-            line = self.calls[key] = deque()
+        if (parts := self.calls.get(key := id(job.spec))) is None:
+            parts = self.calls[key] = deque()
             self.calls.move_to_end(key, last=not front)
-        (line.appendleft if front else line.append)(job)
+        (parts.appendleft if front else parts.append)(job)
         self.count += 1
 
     def pop(self, beside: J | None) -> J:
-        """Return the next part. One to ride ``beside`` another is that call's if possible, and takes no turn."""
+        """Return the next part. One to batch ``beside`` another is from that call if possible, and takes no turn."""
         key = id(beside.spec) if beside is not None and id(beside.spec) in self.calls else next(iter(self.calls))
-        line = self.calls[key]
-        job = line.popleft()
+        parts = self.calls[key]
+        job = parts.popleft()
         self.count -= 1
-        if not line:
+        if not parts:
             del self.calls[key]
         elif beside is None:
             self.calls.move_to_end(key)
@@ -108,13 +108,13 @@ class Queue(Generic[J]):
         self.owner = owner
         self.bit = bit
         self.hint = hint  # No hint means the owner's home.
-        self.pinned = pinned  # The hint is a wall.
+        self.pinned = pinned  # Only the workers in the hint may run these jobs.
         self.own = 0  # Workers that these jobs are meant for.
         self.near = 0  # Workers whose steal partition holds one of those.
         self.allowed = 0  # Workers that may run them at all.
         self.listed = False  # Whether the scheduler's `ready` has this queue.
         self.jobs: deque[J] = deque()  # Single jobs of priority 0.
-        self.bulk: Turns[J] = Turns()  # Of priority 0.
+        self.bulk: BulkQueue[J] = BulkQueue()  # Of priority 0.
         self.ranked: list[tuple[int, float, int, J]] = []  # A heap of the jobs whose priority is not 0.
         self.passed_over = 0.0  # When a single job first went ahead of the waiting bulk.
 
@@ -162,7 +162,7 @@ class Queue(Generic[J]):
         except IndexError:  # A worker took some meanwhile.
             pass
         self.jobs.extendleft(filter(wanted, reversed(taken)))
-        parts, self.bulk = self.bulk, Turns()
+        parts, self.bulk = self.bulk, BulkQueue()
         for part in filter(wanted, parts):
             self.bulk.push(part, front=False)
         if not self.bulk.count:

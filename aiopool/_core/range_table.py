@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import MutableSequence, Sequence
 from typing import Any, NamedTuple
 
-# Seconds. Long enough to bury a claim and a call, and short enough that numpy's temporaries stay in the cache.
+# Seconds. Long enough to hide the cost of a claim and a call, and short enough that temporaries stay in the cache.
 _BLOCK_TIME = 0.001
 _CLAIM_TIME = 8e-6  # What it costs us to claim and size a block.
 _OVERHEAD = 0.02  # The share of a call's time that we will spend on having more blocks.
@@ -60,18 +60,18 @@ class Sizer:
         self._unit = max(seconds - fixed, _NOISE * seconds, 1e-9) / size
 
         wanted = max(_BLOCK_TIME, fixed / _OVERHEAD) / self._unit
-        # Cheap units may be followed by dear ones, so no block covers much of the range unless cuts cost too much.
+        # Cheap units may be followed by costly ones, so no block covers much of the range unless cuts cost too much.
         # A small fixed cost is lost in the noise of the fits, but shows in the time of the smallest block.
         small = min(self._fastest, 2 * _CLAIM_TIME) * self._crowding
         cuts = max(self.expected, self.spent) * _OVERHEAD / (max(fixed, small) + _CLAIM_TIME)
         wanted = min(wanted, self._share / min(max(cuts, 1), _FINEST) + 1)
-        # Each step up costs a call, so take long steps once two estimates agree that calls are dear.
+        # Each step up costs a call, so take long steps once two estimates agree that calls are costly.
         growth = 512 if fixed > _NOTABLE and len(self._fits) > 1 else 8
         growth = max(growth, int(2 * _BLOCK_TIME / max(seconds, 1e-5)))  # Safe even if none of that time was fixed.
         self._size = max(1, int(min(wanted, max(size * growth, self._size))))
         if fixed <= _NOTABLE:  # Blocks of one size get the same temporaries back from malloc, still in the cache.
             self._size = 1 << self._size.bit_length() - 1
-        # One slow unit and one dear call look alike. Only a block of two tells them apart, so keep trying one.
+        # One slow unit and one costly call look alike. Only a block of two tells them apart, so keep trying one.
         if self._size == 1 and self._blocks & (self._blocks - 1) == 0 and self._share > 8:
             self._size = 2
 
@@ -93,16 +93,16 @@ class Sizer:
         return (left + 1) // 2
 
 
-def first_cost_model(memory: CostModel | None, cost_per_unit: float | None) -> CostModel:
+def first_cost_model(previous: CostModel | None, cost_per_unit: float | None) -> CostModel:
     """Return where a call starts, given how the last one with this body and range ended."""
     cost_model = CostModel()
     if cost_per_unit:
         cost_model = CostModel(size=max(1, int(min(_BLOCK_TIME * 1e9 / cost_per_unit, 2.0**62))))
-    if memory is None:
+    if previous is None:
         return cost_model
-    if memory.fixed > _NOTABLE and len(memory.fits) > 1:  # Learning that again would cost several calls.
-        return CostModel(memory.size, memory.spent, memory.fixed, memory.unit, (memory.fixed, memory.fixed))
-    return CostModel(cost_model.size, memory.spent)
+    if previous.fixed > _NOTABLE and len(previous.fits) > 1:  # Learning that again would cost several calls.
+        return CostModel(previous.size, previous.spent, previous.fixed, previous.unit, (previous.fixed, previous.fixed))
+    return CostModel(cost_model.size, previous.spent)
 
 
 def table_length(runners: int) -> int:

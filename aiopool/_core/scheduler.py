@@ -9,7 +9,7 @@ from .queues import PATIENCE, J, LoopQueues, Queue, members, span_mask
 
 # After running another loop's overdue job ahead of its own bulk work, a worker keeps to its own for this many
 # times as long. So a flood takes at most a fifth of another loop's home.
-_COURTESY_PAYBACK = 4
+_OVERDUE_BACKOFF = 4
 
 
 class Scheduler(Generic[J]):
@@ -41,8 +41,8 @@ class Scheduler(Generic[J]):
         self._later = [0] * size  # Those after the one that it served last.
         self._unchecked = [0] * size  # Those after the one that it last checked for an overdue job.
         # For each worker, times.
-        self._courtesy_began = [0.0] * size  # When it took the overdue job that it is running, if it is.
-        self._courtesy_due = [0.0] * size  # When it may take another.
+        self._overdue_began = [0.0] * size  # When it took the overdue job that it is running, if it is.
+        self._overdue_allowed_at = [0.0] * size  # When it may take another.
 
     # Homes and partitions
 
@@ -51,7 +51,7 @@ class Scheduler(Generic[J]):
         self._rehome()
 
     def remove_loop(self, owner: LoopQueues[J]) -> None:
-        """Forget a owner and whatever it still has queued."""
+        """Forget a loop and whatever it still has queued."""
         self.loops.remove(owner)
         for queue in owner.queues.values():
             queue.keep(lambda job: False)
@@ -107,7 +107,7 @@ class Scheduler(Generic[J]):
             for worker in members(workers):
                 table[worker] |= queue.bit
 
-    # DeferringLock
+    # Decisions
 
     def review(self, queue: Queue[J]) -> None:
         """List a queue or unlist it, after any change to its jobs."""
@@ -144,15 +144,15 @@ class Scheduler(Generic[J]):
 
     def take(self, worker: int, now: float) -> J | None:
         """Return a free worker's next job: its own work, else its partition's, else any. If none, it is idle."""
-        if began := self._courtesy_began[worker]:
-            self._courtesy_began[worker] = 0.0
-            self._courtesy_due[worker] = now + _COURTESY_PAYBACK * (now - began)
+        if began := self._overdue_began[worker]:
+            self._overdue_began[worker] = 0.0
+            self._overdue_allowed_at[worker] = now + _OVERDUE_BACKOFF * (now - began)
         while ready := self.ready & self._allowed[worker]:
             queue = self._in_turn(ready & self._own[worker] or ready & self._near[worker] or ready, self._later[worker])
             if queue.owner.ranked and ready != queue.bit:
                 rivals = (other for other in queue.owner.queues.values() if other.bit & ready)
                 queue = max(queue, *rivals, key=Queue.urgency)
-            elif not queue.jobs and ready != queue.bit and now >= self._courtesy_due[worker]:
+            elif not queue.jobs and ready != queue.bit and now >= self._overdue_allowed_at[worker]:
                 queue = self._overdue(worker, ready ^ queue.bit, now) or queue
             self._later[worker] = -(queue.bit << 1)
             job = queue.pop(now)
@@ -167,7 +167,7 @@ class Scheduler(Generic[J]):
         return self._queues[choice & -choice]
 
     def _overdue(self, worker: int, others: int, now: float) -> Queue[J] | None:
-        """Return a queue whose own workers are stuck, so that its short call does not wait out our many-item call."""
+        """Return a queue whose own workers are stuck, so that its short call need not wait for our many-item call."""
         queue = self._in_turn(others, self._unchecked[worker])
         self._unchecked[worker] = -(queue.bit << 1)
         try:
@@ -176,11 +176,11 @@ class Scheduler(Generic[J]):
             oldest = next(iter(queue.bulk), None)
         if oldest is None or now - oldest.queued_at < PATIENCE:
             return None
-        self._courtesy_began[worker] = now
+        self._overdue_began[worker] = now
         return queue
 
     def take_more(self, queue: Queue[J], first: J, most: int, fits: Callable[[J], bool], now: float) -> list[J]:
-        """Return up to ``most`` jobs that may ride in a batch behind ``first``, leaving other workers their share."""
+        """Return up to ``most`` jobs that may follow ``first`` in a batch, leaving other workers their share."""
         batch: list[J] = []
         priority, bulk = first.spec.priority, first.spec.bulk
         for _ in range(min(most, len(queue) // queue.allowed.bit_count())):

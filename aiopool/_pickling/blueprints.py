@@ -28,32 +28,35 @@ _ABC_STATE = "_abc_impl"
 _METADATA = ("__dataclass_", "__pydantic_", "__attrs_", "__annotations", "__orig_bases__", "__slot", _ABC_STATE)
 _KNOWN_BY_NAME = functions.CACHE_WRAPPER, *hints.KINDS, *hints.PARTS  # Only our own pickler can send them by value.
 _ABSENT = object()
-_body = operator.attrgetter("__code__")
+_code_of = operator.attrgetter("__code__")
 _absences = itertools.repeat(_ABSENT)
 
 _Refer = Callable[[type], Any]  # Reduces a class that the receiver already has.
 _Pin = tuple[Mapping[str, Any], str, object]  # A namespace, a name, and what that name stood for.
+_Pins = tuple[Mapping[str, Any], tuple[str, ...], tuple[object, ...]]  # The same for several names.
 
 
-def take_apart(cls: type) -> Any:
+def reduce_by_value(cls: type) -> Any:
     """Reduce a class as cloudpickle does, but keep its slots. Without them its instances would pickle differently."""
     reduced = _reduce(cls)
     if reduced is NotImplemented or len(reduced) == 2:
         return reduced
     if issubclass(cls, enum.Enum):
-        return enums.take_apart(cls, reduced)
+        return enums.reduce_by_value(cls, reduced)
     make, (meta, name, bases, namespace, *rest), (attributes, _) = reduced[:3]
     namespace["__qualname__"] = cls.__qualname__
     if typing.is_typeddict(cls):  # It lists dict among its bases, which its own metaclass refuses.
         reduced = make, (meta, name, tuple(base for base in bases if base is not dict), namespace, *rest), *reduced[2:]
     if "__annotations__" not in attributes and (annotations := hints.lazy_annotations(cls)):
         attributes["__annotations__"] = annotations
-    if not issubclass(cls, tuple) and (slots := vars(cls).get("__slots__")) is not None:  # A tuple sees to it itself.
+    if not issubclass(cls, tuple) and (slots := vars(cls).get("__slots__")) is not None:  # A named tuple sets its own.
         namespace["__slots__"] = slots
     return reduced
 
 
 class Blueprint(NamedTuple):
+    """The pickled parts of a class, and what must stay as it is for them to be reused."""
+
     cls: type
     skeleton: bytes  # Makes the empty class.
     bases: tuple[object, ...]  # The user's classes and functions that `skeleton` names. They travel ahead of it.
@@ -62,18 +65,16 @@ class Blueprint(NamedTuple):
     needs: tuple[object, ...]  # The same for `fixed`.
     live: tuple[str, ...]  # The attributes that travel on every call.
     names: tuple[str, ...]  # All attributes.
-    pins: list[
-        tuple[Mapping[str, Any], tuple[str, ...], tuple[object, ...]]
-    ]  # Names, and what they must still stand for.
+    pins: list[_Pins]
     methods: tuple[FunctionType, ...]
-    bodies: list[object]  # What `_body` gave for each of them.
+    codes: list[object]  # What `_code_of` gave for each of them.
     abc_token: object
 
     def is_current(self) -> bool:
         for namespace, names, values in self.pins:
             if not all(map(operator.is_, map(namespace.get, names, _absences), values)):
                 return False
-        if not all(map(operator.is_, map(_body, self.methods), self.bodies)):
+        if not all(map(operator.is_, map(_code_of, self.methods), self.codes)):
             return False
         return tuple(vars(self.cls)) == self.names and self.abc_token == abc.get_cache_token()
 
@@ -82,7 +83,7 @@ class _Changeable(Exception):
     """The value may be different by the next call."""
 
 
-class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
+class _FixedPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles a value, and notes what has to stay as it is for the pickle to stay right."""
 
     def __init__(self, value: object, refer: _Refer) -> None:
@@ -131,7 +132,7 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
             raise _Changeable
         for name in code.reads:
             value = scope.get(name, _ABSENT)
-            if not (name in vars(builtins) if value is _ABSENT else _is_steady(value)):
+            if not (name in vars(builtins) if value is _ABSENT else _is_constant(value)):
                 raise _Changeable
             self.pins.append((scope, name, value))
 
@@ -150,7 +151,7 @@ def _may_change(value: Any) -> bool:
     return not (issubclass(kind, type | enum.Enum) or modules.is_library(kind.__module__))
 
 
-def _is_steady(value: object) -> bool:
+def _is_constant(value: object) -> bool:
     """Return whether a global is the same for as long as its name is not bound again."""
     if isinstance(value, ModuleType):
         return modules.is_library(value.__name__)
@@ -167,23 +168,24 @@ def _may_be_fixed(cls: type, name: str, value: object) -> bool:
 
 
 def _make_blueprint(cls: type, refer: _Refer) -> Blueprint | None:
-    reduced = take_apart(cls)
+    reduced = reduce_by_value(cls)
     if reduced is NotImplemented or len(reduced) == 2:
         return None
     make, arguments, (attributes, slots), _, _, fill = reduced
 
-    def freezes(value: object) -> bool:
+    def is_fixed(value: object) -> bool:
         try:
-            _Freezer(value, refer)
+            _FixedPickler(value, refer)
         except Exception:  # It travels on every call, where an error is reported.
             return False
         return True
 
-    fixed = {name: value for name, value in attributes.items() if _may_be_fixed(cls, name, value) and freezes(value)}
+    fixed = {name: value for name, value in attributes.items() if _may_be_fixed(cls, name, value) and is_fixed(value)}
     live = tuple(name for name in attributes if name not in fixed)
-    if _ABC_STATE in live or not vars(cls).keys() >= set(live) or not freezes(arguments):
+    if _ABC_STATE in live or not vars(cls).keys() >= set(live) or not is_fixed(arguments):
         return None
-    skeleton, body = _Freezer((make, arguments), refer), _Freezer((fill, (fixed, slots), live), refer)
+    skeleton = _FixedPickler((make, arguments), refer)
+    body = _FixedPickler((fill, (fixed, slots), live), refer)
     own = vars(cls)
     scopes: dict[int, tuple[Mapping[str, Any], dict[str, object]]] = {}
     for scope, name, value in [*body.pins, *((own, name, own[name]) for name in own if name not in live)]:
@@ -192,9 +194,9 @@ def _make_blueprint(cls: type, refer: _Refer) -> Blueprint | None:
     body.needs.pop(id(cls), None)
     bases, needs = tuple(skeleton.needs.values()), tuple(body.needs.values())
     essentials = copies.essentials(cls, fixed) if needs else {}
-    early = {name: value for name, value in essentials.items() if _Freezer(value, refer).needs.keys() <= {id(cls)}}
-    primer = _Freezer(early, refer).data if early else b""
-    checks = tuple(own), pins, tuple(body.methods), list(map(_body, body.methods)), abc.get_cache_token()
+    early = {name: value for name, value in essentials.items() if _FixedPickler(value, refer).needs.keys() <= {id(cls)}}
+    primer = _FixedPickler(early, refer).data if early else b""
+    checks = tuple(own), pins, tuple(body.methods), list(map(_code_of, body.methods)), abc.get_cache_token()
     return Blueprint(cls, skeleton.data, bases, primer, body.data, needs, live, *checks)
 
 

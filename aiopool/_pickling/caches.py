@@ -91,13 +91,13 @@ class _Copy:
 _copies: dict[Token, _Copy] = {}  # Under _lock. The one that was brought last comes last.
 _lock = _locks.new()  # An executor's worker may have several threads.
 # For each copy: what it calls on a miss, and the ids of the objects that it was called on.
-_slots: weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Any], set[int]]] = weakref.WeakKeyDictionary()
+_targets: weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Any], set[int]]] = weakref.WeakKeyDictionary()
 
 
 def _blank(parameters: dict[str, Any]) -> Any:
-    slot = functools.partial(print)  # Its function can be replaced, and it adds no frame to a recursion.
-    wrapper = functools.lru_cache(**parameters)(slot)
-    _slots[wrapper] = weakref.ref(slot), set()
+    target = functools.partial(print)  # Its function can be replaced, and it adds no frame to a recursion.
+    wrapper = functools.lru_cache(**parameters)(target)
+    _targets[wrapper] = weakref.ref(target), set()
     return wrapper
 
 
@@ -119,7 +119,7 @@ def _adopt(token: Token, parameters: dict[str, Any], clears: int, alive: tuple[i
         if len(_copies) >= _MOST_KEPT:
             del _copies[min(_copies, key=lambda key: _copies[key].reused)]
         _copies[token] = copy
-    owners = _slots[copy.wrapper][1]
+    owners = _targets[copy.wrapper][1]
     if clears > copy.clears or len(owners) > _MOST_OWNERS:
         copy.clears = max(clears, copy.clears)
         copy.wrapper.cache_clear()
@@ -129,27 +129,27 @@ def _adopt(token: Token, parameters: dict[str, Any], clears: int, alive: tuple[i
 
 def _fill(wrapper: Any, state: tuple[Callable[..., Any], dict[str, Any], object]) -> None:
     """Point a copy at the function that this call brought, with its fresh globals."""
-    if (entry := _slots.get(wrapper)) is None or wrapper in _clears:
+    if (entry := _targets.get(wrapper)) is None or wrapper in _clears:
         return
     fn, attributes, original = state
     vars(wrapper).update(attributes)
     functools.update_wrapper(wrapper, fn, updated=())
     is_method = type(fn) is FunctionType and fn.__code__.co_varnames[:1] == ("self",)
-    slot: Any = entry[0]()
+    target: Any = entry[0]()
     direct = (_call_method, (fn, entry[1]), None, None) if is_method else (fn, (), None, None)
-    slot.__setstate__(direct if original is None else (_call_watched, (entry[0], direct, original, fn), None, None))
+    target.__setstate__(direct if original is None else (_call_watched, (entry[0], direct, original, fn), None, None))
 
 
 def _call_watched(reference: Any, direct: Any, original: object, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Fill a miss, and look for random generators in the value."""
-    slot = reference()
+    target = reference()
     watched = _call_watched, (reference, direct, original, fn), None, None
-    slot.__setstate__(direct)  # So that a recursion goes as deep as it would in the caller.
+    target.__setstate__(direct)  # So that a recursion goes as deep as it would in the caller.
     try:
         value = direct[0](*direct[1], *args, **kwargs)
     finally:
-        if slot.args is direct[1]:  # Else another thread's call has brought a newer function.
-            slot.__setstate__(watched)
+        if target.args is direct[1]:  # Else another thread's call has brought a newer function.
+            target.__setstate__(watched)
     if id(type(value)) not in functions.LEAVES:
         generators.guard_made(value, original, getattr(fn, "__qualname__", type(fn).__name__))
     return value

@@ -31,7 +31,7 @@ class _Copy:
         self.kept: set[str] = set()  # Those that the initializer assigned.
         self.holder: Callable[[], _Snapshot | None] = lambda: None  # Whose attributes it has now, if a snapshot's.
 
-    def vacate(self, cls: type) -> None:
+    def save_for_holder(self, cls: type) -> None:
         """Save the attributes for the snapshot that they belong to, if any, as they are about to be replaced."""
         if (holder := self.holder()) is not None:
             holder.saved[cls] = dict(vars(cls)), self.fixed
@@ -78,18 +78,14 @@ def without_hooks(bases: tuple[type, ...]) -> Iterator[None]:
 
 def essentials(cls: type, attributes: _Attributes) -> _Attributes:
     """Return the methods that rebuild an instance and put it in a set."""
-    names = (
-        "__setstate__",
-        "__dataclass_fields__",
-        "__hash__",
-        "__eq__",
-        *(["__new__"] if issubclass(cls, tuple) else []),
-    )
+    names = ["__setstate__", "__dataclass_fields__", "__hash__", "__eq__"]
+    if issubclass(cls, tuple):
+        names.append("__new__")
     return {name: attributes[name] for name in names if name in attributes}
 
 
-def prime_class(cls: type, attributes: _Attributes) -> None:
-    """Give a new class some of its attributes ahead of `fill_class`."""
+def set_essentials(cls: type, attributes: _Attributes) -> None:
+    """Give a new class its `essentials` ahead of `fill_class`."""
     if (copy := _copies.get(cls)) is not None and copy.fixed.data is None:
         for name, value in attributes.items():
             setattr(cls, name, value)
@@ -108,7 +104,7 @@ def fill_class(cls: type, contents: Any) -> None:
 
 
 def _refresh(cls: type, copy: _Copy, fixed: Any, live: _Attributes) -> None:
-    copy.vacate(cls)
+    copy.save_for_holder(cls)
     if _loading.classes is not None:
         _loading.classes.append(cls)
     own = vars(cls)
@@ -155,7 +151,7 @@ class _Snapshot:
         return self._fn(*args)
 
     def _restore(self, cls: type, copy: _Copy, attributes: _Attributes, fixed: _Fixed) -> None:
-        copy.vacate(cls)
+        copy.save_for_holder(cls)
         own = vars(cls)
         for name in (copy.fixed.names - attributes.keys()) & own.keys():
             type.__delattr__(cls, name)

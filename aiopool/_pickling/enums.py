@@ -26,7 +26,7 @@ def reduce_member(member: Any, packing: object) -> Any:
     return operator.getitem, (cls, member._name_)
 
 
-def take_apart(cls: Any, reduced: Any) -> Any:
+def reduce_by_value(cls: Any, reduced: Any) -> Any:
     """Amend cloudpickle's reduction of an enum."""
     attributes, slots = reduced[2]
     attributes = {name: value for name, value in attributes.items() if name not in cls.__members__}
@@ -66,9 +66,9 @@ def _make(
     for key, value in (own | {key: key for key in members}).items():
         namespace[key] = value
     cls = meta(name, bases, namespace)
-    for scaffold in "__init__", "__new_member__", "_new_member_", "_use_args_":  # A subclass would inherit them.
-        if scaffold in vars(cls):
-            delattr(cls, scaffold)
+    for temporary in "__init__", "__new_member__", "_new_member_", "_use_args_":  # A subclass would inherit them.
+        if temporary in vars(cls):
+            delattr(cls, temporary)
     # As for other classes, so that what a job pickles with cloudpickle loads as the caller's class.
     return modules.load("cloudpickle.cloudpickle")._lookup_class_or_track(tracker, cls)
 

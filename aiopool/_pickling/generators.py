@@ -33,7 +33,8 @@ from .pack_state import Mode, PackState
 _MT19937_BYTES = 625 * 4  # Its words and its position among them.
 _REMEMBERED = 4096  # Used tickets of one generator. Only those of jobs in flight can come again.
 _MOST_CLAIMS = 16384  # A few megabytes. Only a generator that has been idle for as many others is forgotten.
-_LOOKED_AT = 256  # Objects within what a cached function returns.
+_MOST_INSPECTED = 256  # Objects within what a cached function returns.
+_ALL_JOBS = "every item of this call, or every call of this handle or pool"
 _TORCH = "torch._C", "Generator"
 _Ticket = tuple[int, int]  # The generator's id, and the serial number of its state.
 
@@ -77,7 +78,7 @@ def _loaded_kinds() -> list[tuple[type, _Kind]]:
 
 
 def reduce_generator(name: _Name, generator: Any, packing: PackState) -> Any:
-    if isinstance(generator, sys.modules["random"].SystemRandom if name[0] == "random" else ()):
+    if name[0] == "random" and isinstance(generator, sys.modules["random"].SystemRandom):
         return type(generator), ()  # It has no state.
     if name == _TORCH and generator is sys.modules["torch"].default_generator:
         return getattr, (sys.modules["torch"], "default_generator")
@@ -94,14 +95,14 @@ def _guard(generator: Any, contents: tuple[Any, _Name, _Ticket | None]) -> None:
     state, name, ticket = contents
     if state is not None:
         generator.__setstate__(state)
-    guards.current.guards.append(_Draws(generator, name, ticket))
+    guards.current.guards.append(_CopyGuard(generator, name, ticket))
 
 
-class _Draws(guards.Comparison):
+class _CopyGuard(guards.Comparison):
     def __init__(self, generator: Any, name: _Name, ticket: _Ticket | None) -> None:
         self._name, self._ticket = type(generator).__name__, ticket
-        common = functools.partial(_repeat, self._name, "every item of this call, or every call of this handle or pool")
-        super().__init__(functools.partial(KINDS[name].read, generator), common)
+        error = functools.partial(_repeat_error, self._name, _ALL_JOBS)
+        super().__init__(functools.partial(KINDS[name].read, generator), error)
 
     def judge(self, outcome: Any) -> Any:
         if self._ticket is None or self in guards.standing:
@@ -113,14 +114,14 @@ class _Draws(guards.Comparison):
         self.reset()
 
 
-def _repeat(name: str, who: str) -> Exception:
+def _repeat_error(name: str, who: str) -> Exception:
     return SerializationError(
         f"The job drew from its copy of a random generator ({name}), but {who} gets the same copy, and so the same "
         "numbers. Draw from aiopool.rng() in the job, with seed= on a many-item call to make that reproducible."
     )
 
 
-class _Made(guards.Guard):
+class _CachedGuard(guards.Guard):
     """Guards a generator that a cache has made here, in every job, until nothing else refers to the generator."""
 
     def __init__(self, generator: Any, kind: _Kind, cache: object, maker: str) -> None:
@@ -144,7 +145,7 @@ class _Made(guards.Guard):
         return _checked(outcome, self._claim)
 
 
-_made: dict[int, _Made] = {}  # By the id of the generator.
+_made: dict[int, _CachedGuard] = {}  # By the id of the generator.
 
 
 def guard_made(value: object, cache: object, maker: str) -> None:
@@ -152,16 +153,15 @@ def guard_made(value: object, cache: object, maker: str) -> None:
     kinds, values = _loaded_kinds(), [value]
     for item in values:  # It grows as we go.
         cls = type(item)
-        if issubclass(cls, type | ModuleType) or (
-            type(item) is dict and ("__spec__" in item or "__builtins__" in item)
-        ):
+        is_globals = type(item) is dict and ("__spec__" in item or "__builtins__" in item)
+        if is_globals or issubclass(cls, type | ModuleType):
             continue  # What a module holds is not the cache's.
         for base, kind in kinds:
             if issubclass(cls, base) and id(item) not in _made:
                 with contextlib.suppress(Exception):  # A SystemRandom has no state.
-                    guards.standing.append(_made.setdefault(id(item), _Made(item, kind, cache, maker)))
+                    guards.standing.append(_made.setdefault(id(item), _CachedGuard(item, kind, cache, maker)))
                     guards.on_new()
-        if room := _LOOKED_AT - len(values):
+        if room := _MOST_INSPECTED - len(values):
             values += [part for part in gc.get_referents(item)[:room] if id(type(part)) not in functions.LEAVES]
 
 
@@ -196,7 +196,7 @@ class _Sent:
         self.used: deque[int] = deque(maxlen=_REMEMBERED)
 
 
-def _references(holder: _Sent | _Made) -> int:
+def _references(holder: _Sent | _CachedGuard) -> int:
     return sys.getrefcount(holder.generator)
 
 
@@ -226,7 +226,7 @@ def _redeem(ticket: _Ticket, name: str) -> None:
     with _lock:
         if (sent := _sent.get(key)) is not None:
             if serial in sent.used:
-                raise _repeat(name, "the caller has not advanced it since another job drew, so each of them")
+                raise _repeat_error(name, "the caller has not advanced it since another job drew, so each of them")
             sent.used.append(serial)
 
 
@@ -236,7 +236,7 @@ def _claim(start: object, claimant: object, name: str, maker: str) -> None:
         if len(_claims) > _MOST_CLAIMS:
             del _claims[next(iter(_claims))]
     if holder != claimant:
-        raise _repeat(name, f"each worker that calls the cached function {maker}")
+        raise _repeat_error(name, f"each worker that calls the cached function {maker}")
 
 
 # A worker's own
@@ -248,7 +248,7 @@ _GLOBALS: dict[str, tuple[str, dict[str, Any], str, str]] = {
     "numpy.random": ("get_state", {"legacy": False}, "set_state", "seed"),
     "torch": ("get_rng_state", {}, "set_rng_state", "default_generator.seed"),
 }
-_aside: dict[str, Any] = {}  # The states that are not in use.
+_idle_states: dict[str, Any] = {}  # The states that are not in use.
 
 
 def _global_generators() -> Iterator[tuple[str, Callable[[], Any], Callable[[Any], object], Callable[[], object]]]:
@@ -270,7 +270,7 @@ def swap_globals() -> None:
     would repeat each other's numbers.
     """
     for name, read, restore, reseed in _global_generators():
-        other, _aside[name] = _aside.get(name), read()
+        other, _idle_states[name] = _idle_states.get(name), read()
         with contextlib.suppress(ValueError):  # numpy has been given another kind of bit generator since.
             reseed() if other is None else restore(other)
 

@@ -17,6 +17,7 @@ class Guard:
         raise NotImplementedError
 
     def reset(self) -> None:
+        """Take the copy as it is now to be unchanged."""
         raise NotImplementedError
 
     def error(self) -> Exception:

@@ -38,7 +38,7 @@ def reduce_class(cls: type, packing: PackState) -> Any:
             contents = early, plan.fixed, live, False
         arguments = token or _token(cls), cls.__qualname__, plan.skeleton, plan.bases, plan.primer
         return _adopt_class, arguments, contents, None, None, copies.fill_class
-    reduced = blueprints.take_apart(cls)
+    reduced = blueprints.reduce_by_value(cls)
     if reduced is NotImplemented or len(reduced) == 2:
         return reduced
     make, arguments, state, _, _, fill = reduced
@@ -46,7 +46,7 @@ def reduce_class(cls: type, packing: PackState) -> Any:
         packing.amend(id(cls), state[0])
     essentials = copies.essentials(cls, state[0])
     # A class's attributes may hold its instances, which need its essentials beforehand.
-    first = Step(copies.prime_class, (cls, essentials)) if essentials else None
+    first = Step(copies.set_essentials, (cls, essentials)) if essentials else None
     contents = first, (fill, state, ()), {}, packing.reply
     return _adopt_class, (_token(cls), cls.__qualname__, (make, arguments)), contents, None, None, copies.fill_class
 
@@ -87,7 +87,7 @@ def _adopt_class(token: Token, name: str, skeleton: Any, bases: object = None, p
         _tokens[cls] = token
         copies.add(cls)
         if primer:
-            copies.prime_class(cls, pickle.loads(primer))
+            copies.set_essentials(cls, pickle.loads(primer))
     return cls
 
 

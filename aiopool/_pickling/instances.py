@@ -1,4 +1,4 @@
-"""Mends two cases in which pickle's own way of rebuilding an instance runs the user's code on the wrong thing."""
+"""Fixes two cases in which pickle's own way of rebuilding an instance runs the user's code on the wrong thing."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ _HARMLESS = re.compile(
     "__(init|new|repr|str|bool|hash|copy|deepcopy|replace|setattr|delattr|r?or|len|iter|annotate(_func)?)__"
 )
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE: the class is not built in.
-_LOOKED = -1  # The key in `PackState.memo` that says that the index is up to date.
+_INDEXED = -1  # The key in `PackState.memo` that says that the index is up to date.
 
 _Place = tuple[str, str]  # A module, and the name of a global.
 _Token = tuple[bytes, _Place, int]  # The process that has the original, where, and a serial number.
@@ -52,7 +52,7 @@ def reduce_singleton(value: object, packing: object = None) -> Any:
     return NotImplemented
 
 
-def _is_named_so(cls: type) -> bool:
+def _has_marker_name(cls: type) -> bool:
     return any(_MARKER_NAME.search(base.__name__) for base in cls.__mro__)
 
 
@@ -61,7 +61,7 @@ def is_marker_class(cls: type) -> bool:
     bases = cls.__mro__[:-1]
     if not all(base.__flags__ & _HEAP_TYPE and _HOOKS.isdisjoint(vars(base)) for base in bases):
         return False
-    return _is_named_so(cls) or all(_suits_marker(*item) for base in bases for item in vars(base).items())
+    return _has_marker_name(cls) or all(_suits_marker(*item) for base in bases for item in vars(base).items())
 
 
 def _suits_marker(name: object, value: object) -> bool:
@@ -81,7 +81,7 @@ def _state(value: object) -> _State | None:
     state = (state[0] or {}) | state[1] if type(state) is tuple else state or {}
     if not functions.LEAVES.issuperset(map(id, map(type, state.values()))):
         return None
-    return state if all(map(_LABEL.fullmatch, state)) or _is_named_so(type(value)) else None
+    return state if all(map(_LABEL.fullmatch, state)) or _has_marker_name(type(value)) else None
 
 
 # Where markers live. The index holds ids, so it keeps nothing alive, and each hit is checked.
@@ -175,8 +175,8 @@ def reduce_marker(value: object, packing: PackState) -> Any:
     if token is not None and token[0] == modules.process and _at(token[1]) is not value:
         token = None
     place = None if token else _place_of(value)
-    if not token and (place is None or place[0] == "__main__") and _LOOKED not in packing.memo:
-        packing.memo[_LOOKED] = True
+    if not token and (place is None or place[0] == "__main__") and _INDEXED not in packing.memo:
+        packing.memo[_INDEXED] = True
         _update_index()
         place = _place_of(value)
     if not (token or place) or (state := _state(value)) is None:

@@ -53,7 +53,7 @@ def _reduce_cached(wrapper: Any, packing: PackState) -> Any:
     return caches.reduce_cached(wrapper, packing)
 
 
-_FAMILIES: list[tuple[type, Reducer]] = [
+_BY_BASE_CLASS: list[tuple[type, Reducer]] = [
     (FunctionType, _reduce_function),
     (type, _reduce_class),
     (BaseException, exceptions.reduce_exception),
@@ -70,7 +70,7 @@ _FAMILIES: list[tuple[type, Reducer]] = [
 
 def teach(cls: type, reducer: Reducer) -> None:
     """Give one of our own classes a reducer that is given the `PackState` too."""
-    _FAMILIES.append((cls, reducer))
+    _BY_BASE_CLASS.append((cls, reducer))
 
 
 def address_for_job(fn: Any) -> str | None:
@@ -105,7 +105,7 @@ def _registered(obj: object, packing: PackState) -> Any:
 def choose(cls: type) -> Reducer | None:
     hashable = type(cls).__hash__ is not None  # A metaclass can see to it that a class is not.
     options = [markers.reducer_for(cls), stateful.reducer_for(cls)]
-    options.append(next((reducer for family, reducer in _FAMILIES if issubclass(cls, family)), None))
+    options.append(next((reducer for base, reducer in _BY_BASE_CLASS if issubclass(cls, base)), None))
     if not any(options[2:]) and cls is not BuiltinFunctionType and modules.is_standard(cls.__module__):
         with late:
             import cloudpickle  # It knows some of Python's own types. For why it is late, see `protocol.INHERITED`.

@@ -19,14 +19,12 @@ from typing import Any
 from .._imports import late
 from . import functions, modules
 
-_LOOKED_AT = 256  # Values within one global, on every call.
+_MOST_INSPECTED = 256  # Values within one global, on every call.
 _HOLDERS = SimpleNamespace, functools.partial, MethodType, functions.CACHE_WRAPPER
 _CODE = FunctionType, type, ModuleType
 _Place = tuple[Mapping[str, Any], str, str]  # A namespace, a name in it, and what to call the namespace.
 _places: dict[object, tuple[object, list[_Place]]] = {}  # By ids, with what keeps those from being used again.
-_sharers: set[str] = (
-    set()
-)  # Packages that have made a shared array. Even if installed, they count as the application's code.
+_sharers: set[str] = set()  # Packages that have made a shared array. They count as the application's code.
 modules.on_forget.append(_places.clear)
 
 
@@ -42,7 +40,7 @@ def _in_application(module: object) -> bool:
 
 def check(subject: FunctionType | type) -> None:
     """Raise if a function or class names a shared array in a module that a worker imports for itself."""
-    entry = _places.get(id(subject)) or _survey(subject)
+    entry = _places.get(id(subject)) or _find_places(subject)
     for namespace, name, label in entry[1]:
         if id(type(value := namespace.get(name))) not in functions.LEAVES and _holds_shared(value):
             raise TypeError(
@@ -60,7 +58,7 @@ def check_cache(wrapper: Any) -> None:
         )
 
 
-def _survey(subject: FunctionType | type) -> tuple[object, list[_Place]]:
+def _find_places(subject: FunctionType | type) -> tuple[object, list[_Place]]:
     owner: Any = subject
     key: object = id(subject)
     if type(subject) is FunctionType and functions.address_of(subject) is None:  # There may be many alike.
@@ -123,7 +121,7 @@ def _holds_shared(value: object) -> bool:
         elif issubclass(kind, _HOLDERS) or _in_application(kind.__module__):
             inner = gc.get_referents(item)
         if inner is not None:
-            values += itertools.islice(inner, _LOOKED_AT - len(values))
+            values += itertools.islice(inner, _MOST_INSPECTED - len(values))
     return False
 
 

@@ -1,4 +1,4 @@
-"""Sends a CPU torch tensor as the array under it would go. Torch's own reducers see to all but the memory."""
+"""Sends a CPU torch tensor as the array under it would go. Torch's own reducers handle all but the memory."""
 
 from __future__ import annotations
 

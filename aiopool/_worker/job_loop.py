@@ -15,7 +15,7 @@ _Work = asyncio.Future[Any] | concurrent.futures.Future[Any]
 _job_of: ContextVar[object] = ContextVar("aiopool job")  # The job that started a task or callback.
 
 
-class _Helpers(concurrent.futures.ThreadPoolExecutor):
+class _DefaultExecutor(concurrent.futures.ThreadPoolExecutor):
     """The threads behind ``asyncio.to_thread``."""
 
     def __init__(self, note: Callable[[_Work], None]) -> None:
@@ -29,7 +29,7 @@ class _Helpers(concurrent.futures.ThreadPoolExecutor):
 
 
 class JobLoop(asyncio.SelectorEventLoop):
-    """It knows what the current job has started, so that a job which fails leaves nothing for the next to trip on."""
+    """It knows what the current job has started, so that a job which fails leaves nothing running for the next."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ class JobLoop(asyncio.SelectorEventLoop):
 
     def run_in_executor(self, executor: Any, func: Callable[[*Ts], Any], *args: *Ts) -> asyncio.Future[Any]:
         if executor is None and self._default_executor is None:  # type: ignore[attr-defined]
-            self.set_default_executor(_Helpers(self._note))
+            self.set_default_executor(_DefaultExecutor(self._note))
         return super().run_in_executor(executor, func, *args)
 
     def begin(self, coroutine: Any) -> asyncio.Task[Any]:
@@ -60,7 +60,7 @@ class JobLoop(asyncio.SelectorEventLoop):
         return job
 
     def cancel(self, job: asyncio.Task[Any]) -> None:
-        """Cancel a job or, if it is being wound up, what is left of it."""
+        """Cancel a job or, if `wind_up` has begun, what is left of it."""
         if not job.cancel() and job in self._work:
             for work in list(self._work):
                 work.cancel()
@@ -85,7 +85,7 @@ class JobLoop(asyncio.SelectorEventLoop):
             del work  # The traceback of a task's exit holds this frame, and the task holds that.
 
     def wind_up(self, threads: bool) -> None:
-        """Cancel a job's tasks and see them out; with ``threads``, also its calls of ``asyncio.to_thread``."""
+        """Cancel a job's tasks and wait for them; with ``threads``, also its calls of ``asyncio.to_thread``."""
         told: set[_Work] = set()
         while True:
             # A task's exit passes through the loop. If it is an interrupt, a kill follows unless we end.

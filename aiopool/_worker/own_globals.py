@@ -13,8 +13,8 @@ from .._pickling import copies, functions
 _Scope = dict[str, Any]
 
 _initializers_functions: list[FunctionType] = []
-_homes: dict[str, tuple[_Scope, set[str]]] = {}  # By module: the initializer's scope, and the names it assigned.
-lent: list[tuple[_Scope, _Scope, str, Any]] = []  # To the current job: its scope, the home, a name and its value.
+_assigned: dict[str, tuple[_Scope, set[str]]] = {}  # By module: the initializer's scope, and the names it assigned.
+lent: list[tuple[_Scope, _Scope, str, Any]] = []  # The current job's scope, the initializer's, a name and its value.
 
 
 class _Builtins(dict[str, Any]):
@@ -43,9 +43,9 @@ def initialize(initializer: Callable[[], object]) -> dict[str, set[str]]:
     initializer()
     for scope, old in before:
         if assigned := {name for name, value in scope.items() if name not in old or old[name] is not value}:
-            _homes.setdefault(scope["__name__"], (scope, set()))[1].update(assigned)
-    functions.on_copy = _adopt if _homes else None
-    return {module: names for module, (_, names) in _homes.items()}
+            _assigned.setdefault(scope["__name__"], (scope, set()))[1].update(assigned)
+    functions.on_copy = _adopt if _assigned else None
+    return {module: names for module, (_, names) in _assigned.items()}
 
 
 def _adopt(fn: FunctionType) -> None:
@@ -55,15 +55,15 @@ def _adopt(fn: FunctionType) -> None:
 
 
 def _lend(scope: _Scope) -> None:
-    home, names = _homes.get(scope["__name__"], ({}, set()))
-    for name in names & home.keys():
-        scope[name] = home[name]
-        lent.append((scope, home, name, home[name]))
+    source, names = _assigned.get(scope["__name__"], ({}, set()))
+    for name in names & source.keys():
+        scope[name] = source[name]
+        lent.append((scope, source, name, source[name]))
 
 
 def take_back() -> None:
     """Keep what the last job assigned to those globals."""
     while lent:
-        scope, home, name, value = lent.pop()
+        scope, source, name, value = lent.pop()
         if scope.get(name, value) is not value:
-            home[name] = scope[name]
+            source[name] = scope[name]
