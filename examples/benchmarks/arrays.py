@@ -57,7 +57,7 @@ async def round_trip(bench, megabytes):
 
             if megabytes == 64:
                 cold, _, _ = await bench.race(after_a_pause, {}, rounds=3, warm_up=False)
-                yield Row(f"{name}, after 5 idle seconds", cold, figures[1], target=1)
+                yield Row(f"{name}, after 5 idle seconds", cold, figures[1], target=4)
 
 
 async def _against_no_op(bench, pool, name, call, at_most):

@@ -9,15 +9,25 @@ from . import jobs
 from .harness import BACKENDS, Row, benchmark
 from .peers import apart, contestants, each, fan_out, our_pool, stdlib_executor
 
+VALUES = {
+    "a number": 7,
+    "a string": "/items/1234?page=2",
+    "a tuple": (3, "left", 0.25),
+    "a small dict": {"user": "ada", "limit": 20, "tags": ["new", "sale"]},
+}
+
 
 @benchmark(backend=BACKENDS)
 async def round_trip(bench, backend):
-    def turn(call):
-        return bench.timed(lambda: call(jobs.echo, 7), expect=7)
-
     async with contestants(backend) as (pool, peers):
-        figures = await bench.race(turn(pool.schedule), each(peers, turn), rounds=11)
-    yield Row(f"{backend} round trip", *figures, target={"thread": 2, "process": 1.5}[backend], headline=True)
+        for kind, value in list(VALUES.items())[-1 if backend == "thread" else 0 :]:  # Threads copy nothing.
+
+            def turn(call, value=value):
+                return bench.timed(lambda: call(jobs.echo, value), expect=value)
+
+            figures = await bench.race(turn(pool.schedule), each(peers, turn), rounds=11)
+            target = {"thread": 2, "process": 2.5}[backend]
+            yield Row(f"{backend} round trip with {kind}", *figures, target=target, headline=type(value) is dict)
 
 
 @benchmark(backend=BACKENDS)
@@ -46,7 +56,7 @@ async def accounting(bench):
     count = bench.size(10_000, 100)
 
     async def uncounted():
-        with mock.patch.object(WorkerStats, "count", lambda stats, job, start, end: None):
+        with mock.patch.object(WorkerStats, "count", lambda stats, job, error, start, end: None):
             return await counted()
 
     async with our_pool("thread") as pool:

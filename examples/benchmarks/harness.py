@@ -9,9 +9,11 @@ from functools import partial
 from aiopool.bench.timing import interleave, median, time_calls
 
 GROUPS = (
+    "whole",
     "calls",
     "arrays",
     "loops",
+    "steps",
     "maps",
     "latency",
     "lifecycle",

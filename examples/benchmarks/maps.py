@@ -1,18 +1,15 @@
 """Many items."""
 
-import asyncio
+import json
 import random
 from contextlib import ExitStack
 from functools import partial
 
-from . import jobs
-from .harness import WORKERS, Row, Skip, benchmark, require
+from . import jobs, workloads
+from .arrays import same_array
+from .harness import WORKERS, Row, Skip, benchmark, equal_to, require
 from .memory import family_bytes
-from .peers import installed, joblib_starmap, multiprocessing_pool, our_pool
-
-
-def imap(pool, fn, items, chunk_size):
-    return asyncio.to_thread(lambda: list(pool.imap(fn, items, chunk_size)))
+from .peers import imap, installed, joblib_starmap, mappers, multiprocessing_pool, our_pool
 
 
 @benchmark
@@ -34,7 +31,65 @@ async def tiny_items(bench):
                 await starmap(jobs.nap, [(0.01,)] * WORKERS)
                 peers = {"joblib": rate(lambda: starmap(jobs.echo, zip(items)))}
                 figures = await bench.race(ours, peers, rounds=3, unit="/s", warm_up=False)
-                yield Row(name, *figures, unit="/s", target=3, headline=True)
+                yield Row(name, *figures, unit="/s", target=3)
+
+
+def json_lines(count):
+    rng = random.Random(0)
+    people = (
+        {
+            "id": index,
+            "name": f"user{index}",
+            "score": rng.random(),
+            "tags": rng.sample(WORDS, 3),
+            "home": {"zip": index},
+        }
+        for index in range(count)
+    )
+    return list(map(json.dumps, people))
+
+
+def texts(count):
+    rng = random.Random(0)
+    return [" ".join(rng.choices(WORDS, k=200)) for _ in range(count)]
+
+
+WORDS = [f"word{number}" for number in range(500)]
+# The function, what makes its items, how many, and the target of the awaited call.
+OBJECTS = {
+    "dicts": (json.loads, json_lines, 50_000, 1.5),
+    "dataclasses": (workloads.to_person, json_lines, 50_000, 1.5),
+    "arrays": (workloads.features, range, 50_000, 2),
+    "Counters": (workloads.count_words, texts, 10_000, 1),  # Here the workers' CPU is the limit.
+}
+
+
+async def iterate(results):
+    return [result async for result in results]
+
+
+@benchmark(kind=tuple(OBJECTS))
+async def objects(bench, kind):
+    fn, make_items, count, target = OBJECTS[kind]
+    items = make_items(bench.size(count, 200))
+    turn = partial(bench.timed, check=(same_array if kind == "arrays" else equal_to)(list(map(fn, items))), seconds=0)
+    with mappers("process", (500, 5000)) as calls:
+        peers = {name: turn(partial(call, fn, items)) for name, call in calls.items() if "stdlib" not in name}
+        async with our_pool("process") as pool:
+            name = f"process map to {count:,} {kind}"
+            figures = await bench.race(turn(lambda: pool.map(fn, items)), peers, rounds=5)
+            yield Row(name, *figures, target=target, headline=kind == "dicts")
+            best = min((peer for peer in peers if "imap" in peer), key=figures[1].get)
+            # ``plain`` lets both of our calls share one race.
+            iterated, others, tolerant = await bench.race(
+                turn(lambda: iterate(pool.map(fn, items))),
+                {best: peers[best]},
+                plain=turn(lambda: pool.map(fn, items, return_exceptions=True)),
+                rounds=5,
+                warm_up=False,
+            )
+            yield Row(f"{name}, iterated", iterated, others, target=1)
+            yield Row(f"{name}, with return_exceptions", tolerant, others, target=1)
 
 
 @benchmark

@@ -9,7 +9,7 @@ import multiprocessing.pool
 import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from importlib.util import find_spec
 
@@ -54,6 +54,29 @@ def joblib_starmap(backend, stack):
     """Return ``await starmap(fn, argument_tuples)`` on joblib. It blocks, so it runs on a thread."""
     parallel = stack.enter_context(joblib_parallel(backend))
     return lambda fn, calls: asyncio.to_thread(parallel, ((fn, args, {}) for args in calls))
+
+
+def imap(pool, fn, items, chunk_size):
+    return asyncio.to_thread(lambda: list(pool.imap(fn, items, chunk_size)))
+
+
+@contextmanager
+def mappers(backend, chunk_sizes):
+    """Yield the peers that have a map, each as ``await call(fn, items)``. joblib chooses its own chunks."""
+    with ExitStack() as stack:
+        pool, executor = map(stack.enter_context, (multiprocessing_pool(backend), stdlib_executor(backend)))
+        executor.submit(jobs.echo, 0).result()
+
+        def on_executor(fn, items, size):
+            return asyncio.to_thread(lambda: list(executor.map(fn, items, chunksize=size)))
+
+        calls = {f"Pool.imap, chunks of {size:,}": partial(imap, pool, chunk_size=size) for size in chunk_sizes}
+        for size in chunk_sizes if backend == "process" else [1]:  # Threads ignore it.
+            calls[f"stdlib, chunks of {size:,}"] = partial(on_executor, size=size)
+        if installed("joblib"):
+            starmap = joblib_starmap(backend, stack)
+            calls["joblib"] = lambda fn, items: starmap(fn, zip(items))
+        yield calls
 
 
 def _stdlib(backend, stack):

@@ -16,12 +16,13 @@ from . import jobs
 from .arrays import MB, floats, same_array
 from .harness import BACKENDS, Row, benchmark, equal_to, require
 from .latency import on_another_loop
-from .maps import imap
+from .maps import iterate
 from .peers import (
     contestants,
     each,
     fan_out,
     held,
+    imap,
     in_chunks,
     installed,
     joblib_starmap,
@@ -270,10 +271,6 @@ async def blocks(bench, backend):
             partial(over_slices, jobs.expression, np.concatenate),
             same_array(jobs.expression(source)),
         )
-
-
-async def iterate(results):
-    return [result async for result in results]
 
 
 @sweep
