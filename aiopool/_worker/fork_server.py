@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import marshal
@@ -15,16 +16,16 @@ from .. import _platform
 from .._pickling import generators
 from .._shm import heap
 from . import importlib_bootstrap, protocol, serve, signals, system_jobs  # noqa: F401 (every worker's first job is a system job)
+from .forks import ParentOnly
 from .protocol import Settings
 
 _OWNER_DIED = getattr(signal, "SIGUSR1", signal.SIGTERM)
 
 
 def _import(name: str) -> None:
-    try:
+    # If it fails, each worker tries again, and reports the error to the calls that wait for it.
+    with contextlib.suppress(BaseException), ParentOnly():
         importlib.import_module(name)
-    except BaseException:  # Each worker tries again, and reports the error to the calls that wait for it.
-        pass
 
 
 class _ForkServer:
@@ -72,10 +73,8 @@ class _ForkServer:
             if not pid:
                 self._become_worker()
                 return True
-            try:
+            with contextlib.suppress(OSError):
                 os.setpgid(pid, pid)  # The worker does the same. Whoever is first, the group exists from here on.
-            except OSError:
-                pass
             self._workers[pid] = number
             protocol.send(self._channel, protocol.FORKED, number, pid)
         for fd in fds:
@@ -93,34 +92,28 @@ class _ForkServer:
         os.close(self._signalled)
 
     def _reap(self) -> None:
-        try:
+        with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = ended
                 if (number := self._workers.pop(pid, None)) is not None:
                     _platform.kill_group(pid)
                     protocol.send(self._channel, protocol.EXITED, number, os.waitstatus_to_exitcode(status))
-        except ChildProcessError:
-            pass
 
     def end_descendants(self) -> None:
         for pid in self._workers:
             _platform.kill_group(pid)
         for pid in self._workers:
             os.waitpid(pid, 0)
-        try:
+        with contextlib.suppress(ChildProcessError):
             while True:  # What left its worker's group has come to us as an orphan, and its own children will.
                 if not os.waitpid(-1, os.WNOHANG)[0]:
                     for pid in _platform.child_pids():
                         os.kill(pid, signal.SIGKILL)
                     os.wait()
-        except ChildProcessError:
-            pass
 
 
 def main() -> None:
-    _platform.signal_on_parent_death(
-        signal.SIGKILL
-    )  # There is nothing to clean up yet, and an import may never return.
+    _platform.signal_on_parent_death(signal.SIGKILL)  # Nothing needs cleaning up yet, and an import may never return.
     _platform.adopt_orphans()
     signals.leave_to_owner()
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # Our groups are in the terminal's background.

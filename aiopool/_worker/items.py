@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
 import sys
 from collections.abc import Callable
 from time import perf_counter
 from types import CoroutineType
 from typing import Any, NamedTuple
 
+from .. import _platform
 from .._errors import contain
 from .._pickling import codec, guards
 from .._pickling.exceptions import Raised
@@ -18,7 +20,16 @@ from .protocol import ITEM
 from .records import ATOMS, CHUNK_BYTES, UNFIT, Journal, only_atoms, open_records, record
 
 _UNCOUNTED = ATOMS - {bytes}  # Results that cannot be large without taking time to make.
-guards.on_new = lambda: context.here.worker.attend() if context.here.worker else None
+
+
+def _attend() -> None:
+    if context.here.worker is not None:
+        context.here.worker.attend()
+
+
+guards.on_new = _attend
+if _platform.POSIX:
+    os.register_at_fork(after_in_child=_attend)
 
 
 # These two travel as plain tuples, which pickle several times faster.

@@ -1,4 +1,4 @@
-"""The runner of `parallel_for`, which claims blocks from a table that it shares with its fellows."""
+"""The runner of `parallel_for`, which claims blocks from a table that all of a call's runners share."""
 
 from __future__ import annotations
 

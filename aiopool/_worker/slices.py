@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .bodies import settle
+from .forks import ParentOnly
 from .kinds import CONVERTED, NDARRAYS, kind_of
 from .kinds.base import Axes, LabelledKind, is_instance
 from .output import Output
@@ -88,7 +89,8 @@ def compute(
             slices[position] = _prepare(given, axis, when)
             _note_axes(slices[position], axis, sources)
     length = slices[0].shape[axis]  # Before fn can change it.
-    result = settle(fn(*slices))
+    with ParentOnly():
+        result = settle(fn(*slices))
     if type(result) is not np.ndarray:
         result = _convert(result)
         if isinstance(kind := kind_of(result, "fn's result"), LabelledKind):
