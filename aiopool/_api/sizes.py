@@ -10,7 +10,10 @@ from .. import _checks, _platform
 from .._options import MOST_WORKERS, BackendName, Config
 
 _WORKER_DESCRIPTORS = 7  # What a `WorkerProcess` keeps open.
-_SPARE_DESCRIPTORS = 64  # For the pool's arenas and the program's own files.
+_SPARE_DESCRIPTORS = 48  # For the pool's arenas and the program's own files.
+_LOOP_DESCRIPTORS = 3  # What a thread's event loop keeps open.
+_WORKER_BYTES = 8 << 20  # About what an idle worker process takes.
+_THREAD_ADDRESS_SPACE = 72 << 20  # Bytes: a stack, and one of malloc's arenas.
 
 
 def _from_environment(variable: str) -> int | None:
@@ -20,6 +23,17 @@ def _from_environment(variable: str) -> int | None:
     return int(text) if text else None
 
 
+def _capacities(processes: bool) -> dict[str, float]:
+    """Return how many workers would use up each limit."""
+    both = {
+        "ulimit -u or pids.max": _platform.task_limit() / 2,  # Threads and processes share it.
+        "ulimit -n": _platform.soft_limit("NOFILE") / (_WORKER_DESCRIPTORS if processes else _LOOP_DESCRIPTORS),
+    }
+    if processes:
+        return both | {"free memory": _platform.available_memory() / _WORKER_BYTES}
+    return both | {"ulimit -v": _platform.soft_limit("AS") / _THREAD_ADDRESS_SPACE}
+
+
 def default_size(variable: str, cpus: Iterable[int] | None = None) -> tuple[int, str]:
     """Return the size of a backend that was given none, and where that number comes from."""
     if (size := _from_environment(variable)) is not None:
@@ -27,8 +41,9 @@ def default_size(variable: str, cpus: Iterable[int] | None = None) -> tuple[int,
     count, source = _platform.usable_cpus()
     if cpus is not None and (pinned := len({*cpus})) < count:
         count, source = pinned, "pinned CPUs"
-    if variable == "AIOPOOL_PROCESSES" and count * _WORKER_DESCRIPTORS > (half := _platform.descriptor_limit() / 2):
-        count, source = max(int(half / _WORKER_DESCRIPTORS), 1), "ulimit -n"
+    for limit, capacity in _capacities(variable == "AIOPOOL_PROCESSES").items():
+        if count > capacity / 2:  # The other half is the program's.
+            count, source = max(int(capacity / 2), 1), limit
     if (servers := _from_environment("WEB_CONCURRENCY") or 1) > 1:
         return max(count // servers, 1), f"{source} / WEB_CONCURRENCY"
     return count, source
@@ -37,9 +52,9 @@ def default_size(variable: str, cpus: Iterable[int] | None = None) -> tuple[int,
 def check_descriptors(processes: int) -> None:
     """Refuse a size that would take the descriptors which the program needs for its own files."""
     needed = processes * _WORKER_DESCRIPTORS + _SPARE_DESCRIPTORS
-    if processes > 1 and needed > (limit := _platform.descriptor_limit()):
+    if processes > 1 and needed > (free := _platform.soft_limit("NOFILE") - _platform.open_descriptors()):
         raise ValueError(
-            f"processes={processes} needs about {needed:,} descriptors, but this process may open {limit:,}. "
+            f"processes={processes} needs about {needed:,} descriptors, but this process may open {free:,} more. "
             "Raise `ulimit -n`, or use fewer processes"
         )
 

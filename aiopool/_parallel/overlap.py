@@ -22,7 +22,9 @@ def _mapping(array: Array) -> mmap.mmap | None:
 
 def _whereabouts(array: Array) -> tuple[str | None, int]:
     """Return the file that an array maps and where in it the array starts; or no file, and its address."""
-    return (_mapping(array) is not None and _platform.mapped_file(array.ctypes.data)) or (None, array.ctypes.data)
+    if _mapping(array) is not None and (mapped := _platform.mapping_at(array.ctypes.data)):
+        return f"{mapped.device} {mapped.inode}", mapped.offset
+    return None, array.ctypes.data
 
 
 def _extent(array: Array) -> tuple[str | None, int, int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import select
 import selectors
@@ -40,9 +39,12 @@ if POSIX:
     os.register_at_fork(after_in_child=_close_private)
 
 
-def descriptor_limit() -> float:
-    limit = os.sysconf("SC_OPEN_MAX") if POSIX else -1
-    return math.inf if limit < 0 else limit
+def open_descriptors() -> int:
+    """Return how many this process has open, or 0 if there is no telling."""
+    try:
+        return len(os.listdir("/dev/fd"))
+    except OSError:
+        return 0
 
 
 def pipe() -> tuple[FileIO, FileIO]:

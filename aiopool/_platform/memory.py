@@ -81,10 +81,10 @@ def anonymous_file(size: int) -> int:
         os.unlink(path)
     try:
         os.ftruncate(fd, size)
-    except BaseException:
+        # In a daemon that has closed its standard streams, a stray print would otherwise write into this file.
+        return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
+    finally:
         os.close(fd)
-        raise
-    return fd
 
 
 def map_file(fd: int, offset: int, size: int, *, at: int | None = None, copy_on_write: bool = False) -> int:
@@ -156,12 +156,6 @@ def mapping_at(address: int) -> Mapping | None:
     return None
 
 
-def mapped_file(address: int) -> tuple[str, int] | None:
-    """Return the device and inode of the file that is mapped at an address, and the offset there."""
-    mapping = mapping_at(address)
-    return mapping and (f"{mapping.device} {mapping.inode}", mapping.offset)
-
-
 def discard_pages(address: int, size: int) -> bool:
     """Give shared pages back to the system. Returns whether they now read as zeros."""
     return LINUX and size >= mmap.PAGESIZE and libc.madvise(address, size, mmap.MADV_REMOVE) == 0
@@ -226,10 +220,6 @@ def available_memory(promised: int = 0) -> int:
                 cache = sum(stat.get(prefix + name, 0) for name in ("active_file", "inactive_file", "slab_reclaimable"))
                 free = min(free, int(limit) - int(read_text(f"{at}/memory.{usage_file}") or 0) + cache - promised)
     return free
-
-
-def address_space_is_limited() -> bool:
-    return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
 
 
 def private_bytes() -> int:

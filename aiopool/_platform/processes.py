@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -10,10 +11,11 @@ import time
 from collections.abc import Callable
 from functools import cache, partial
 
-from .system import LINUX, POSIX, libc, read_text
+from .system import LINUX, POSIX, cgroups, libc, read_text, soft_limit
 
 if POSIX:
     import fcntl
+    import resource
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36  # From <linux/prctl.h>.
 
@@ -30,10 +32,14 @@ if LINUX and hasattr(libc, "gnu_get_libc_version"):
     locale_version = partial(getattr, ctypes.c_int.in_dll(libc, "_nl_msg_cat_cntr"), "value")
 
 
+def task_limit() -> float:
+    """Return how many threads and processes this user or container may have."""
+    limits = (read_text(f"{at}/pids.max") for at in cgroups("pids"))
+    return min([soft_limit("NPROC"), *map(int, filter(str.isdigit, limits))])
+
+
 def limit_stack(size: int) -> None:
     """Set how far the main thread's stack may grow. If that is a change, this program starts again."""
-    import resource
-
     soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
     if soft != size:
         resource.setrlimit(resource.RLIMIT_STACK, (size, hard))
@@ -86,7 +92,5 @@ def child_pids() -> list[int]:
 
 def kill_group(pid: int) -> None:
     """Kill a process group, if any of it is left."""
-    try:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
-    except (ProcessLookupError, PermissionError):
-        pass

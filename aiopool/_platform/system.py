@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from typing import Any
 LINUX = sys.platform == "linux"
 POSIX = os.name == "posix"
 libc: Any = ctypes.CDLL(None, use_errno=True) if POSIX else None
+if POSIX:
+    import resource
 
 
 def checked(result: int) -> int:
@@ -27,6 +30,12 @@ def read_text(path: str) -> str:
             return os.fsdecode(file.read()).strip()
     except OSError:
         return ""
+
+
+def soft_limit(name: str) -> float:
+    """Return a limit that ``ulimit`` sets, such as "NOFILE" for ``RLIMIT_NOFILE``."""
+    limit = resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))[0] if POSIX else -1
+    return math.inf if limit < 0 else limit
 
 
 def cgroups(controller: str, root: str = "") -> Iterator[str]:

@@ -126,7 +126,7 @@ class Heap:
 
     def _add_arena(self, kind: tuple[int, bool], nbytes: int) -> _FreeList:
         slot, growth = kind[0], 1
-        if _platform.address_space_is_limited():  # Waste an eighth at most, in each slot and in unused slots.
+        if _platform.soft_limit("AS") < math.inf:  # Waste an eighth at most, in each slot and in unused slots.
             step = max(slot // 16, mmap.PAGESIZE)
             slot, growth = min(slot, max(step, nbytes + -nbytes % step)), 8
         in_use = sum(at.busy for at in self._free_lists[kind] if at.arena.slot == slot and not at.arena.private)
@@ -161,7 +161,7 @@ class Heap:
         """Fault in ``count`` slots and keep that many warm. A negative count ends the reservation."""
         with segments.lock:
             self._reserved[segments.slot_size(nbytes), False] += count
-        for lease, _ in [self.allocate(nbytes) for _ in range(count)]:
+        for lease, _ in [allocate(nbytes) for _ in range(count)]:
             _platform.touch_pages(lease.address, nbytes)
         _start_trim_thread()
 
@@ -269,7 +269,7 @@ def allocate(nbytes: int, *, shared: bool = False, zeroed: bool = False) -> tupl
         return slot
     except OSError as error:
         advice = "Close some files or raise `ulimit -n`." if error.errno == errno.EMFILE else "Free some arrays."
-        if error.errno == errno.ENOMEM and _platform.address_space_is_limited():
+        if error.errno == errno.ENOMEM and _platform.soft_limit("AS") < math.inf:
             advice = "Free some arrays or raise `ulimit -v`."
         raise MemoryError(f"No shared memory for a buffer of {nbytes:,} bytes: {error.strerror}. {advice}") from error
 
@@ -281,9 +281,9 @@ def allocate_uncounted(nbytes: int) -> Lease:
     return lease
 
 
-def allocate_to_fill(nbytes: int, *, shared: bool = False) -> Lease:
+def allocate_to_fill(nbytes: int) -> Lease:
     """Return a slot that the caller is about to write from end to end."""
-    lease, warm = allocate(nbytes, shared=shared)
+    lease, warm = allocate(nbytes)
     if not warm:
         _platform.touch_pages(lease.address, nbytes)
     return lease

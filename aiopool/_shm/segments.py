@@ -7,7 +7,9 @@ lease as their ``base``, so a slot is in use for exactly as long as some view of
 from __future__ import annotations
 
 import bisect
+import contextlib
 import ctypes
+import errno
 import functools
 import itertools
 import os
@@ -69,10 +71,11 @@ class Arena:
     """A mapped file of ``count`` slots. It takes over ``fd``."""
 
     def __init__(self, number: int, fd: int, slot: int, count: int, on_free: Callable[[int], None]) -> None:
-        self.number, self.fd, self.slot, self.count = number, fd, slot, count
+        self.number, self.slot, self.count = number, slot, count
+        self._fd, self._file = fd, os.fstat(fd)
         self.first_key = number << _SLOT_BITS
         self.on_free = on_free  # Runs in a finalizer.
-        self.pid = os.getpid()  # A forked child leaves the arena alone, and may have closed ``fd``.
+        self.pid = os.getpid()  # A forked child leaves the arena alone.
         self.inherited = False  # A quicker way to tell, except during a fork.
         self.private = False  # Under the lock. Even the slots without a lease are mapped copy-on-write.
         self._detached: set[int] = set()  # Under the lock. The leased slots that are mapped copy-on-write.
@@ -85,6 +88,18 @@ class Arena:
         self.fork_marks = ctypes.cast(self.address + slot * count, ctypes.POINTER(ctypes.c_ubyte))
         arenas[number] = self
         _reindex()
+
+    @property
+    def fd(self) -> int:
+        """The descriptor. It raises if that has been closed, as the number may now be another file's."""
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(self._fd), self._file):
+                return self._fd
+        raise OSError(
+            errno.EBADF,
+            "this process has closed the descriptor of a shared array, as a daemon does. "
+            "Make the array after that, or copy it with aiopool.share",
+        )
 
     def close(self) -> None:
         with lock:

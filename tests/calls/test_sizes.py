@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 
 import pytest
 
@@ -53,6 +54,29 @@ def test_default_sizes(monkeypatch, quota, environment, options, expected):
     for name in "AIOPOOL_THREADS", "AIOPOOL_PROCESSES", "WEB_CONCURRENCY":
         monkeypatch.setenv(name, environment.get(name, ""))
     pool = aiopool.Pool(**options)
+    assert (pool.num_workers("thread"), pool.num_workers("process")) == expected
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "expected"),
+    [
+        (resource.RLIMIT_NPROC, 100, (25, 25)),
+        (resource.RLIMIT_NPROC, 3, (1, 1)),
+        (resource.RLIMIT_NOFILE, 256, (42, 18)),
+        (resource.RLIMIT_AS, 1 << 30, (7, 64)),
+        ("pids.max", 40, (10, 10)),
+        ("memory.max", 128 << 20, (64, 8)),
+    ],
+)
+def test_default_sizes_fit_the_limits(tmp_path, monkeypatch, limit, value, expected):
+    (tmp_path / str(limit)).write_text(str(value))
+    for module in _platform.memory, _platform.processes:
+        monkeypatch.setattr(module, "cgroups", lambda controller: [tmp_path])
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (value if kind == limit else resource.RLIM_INFINITY,) * 2)
+    monkeypatch.setattr(_platform, "usable_cpus", lambda: (64, "CPU affinity"))
+    for name in "AIOPOOL_THREADS", "AIOPOOL_PROCESSES", "WEB_CONCURRENCY":
+        monkeypatch.delenv(name, raising=False)
+    pool = aiopool.Pool()
     assert (pool.num_workers("thread"), pool.num_workers("process")) == expected
 
 

@@ -1,4 +1,6 @@
-"""A forked descendant keeps its arrays for as long as it lives, and no longer."""
+"""A forked descendant keeps its arrays for as long as it lives, and does none of its parent's work."""
+
+import ctypes.util
 
 import pytest
 
@@ -31,7 +33,7 @@ PRELUDE = """
             os._exit(0)
 
         async def overwrite_what_is_free():
-            heap.unpin()
+            heap.local.unpin()
             results = [await pool.schedule(np.full, 100_000, 2.0) for _ in range(6)]
             for array in [aiopool.empty(100_000) for _ in range(6)]:
                 array[:] = 2
@@ -42,6 +44,9 @@ PRELUDE = """
             flags[GO] = 1
             wait_for(lambda: flags[VERDICT])
             return flags[VERDICT] == 1
+
+        def exit_code(pid):
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
         def shared_bytes():
             return pool.stats().shared_bytes
@@ -164,3 +169,93 @@ def test_a_child_frees_nothing_of_the_threads_that_it_lacks(tmp_path):
             assert verdict() and status == 0
     """
     check_script(tmp_path, PRELUDE + source)
+
+
+@pytest.mark.parametrize("reused", [False, True])
+def test_a_daemon_cannot_send_a_shared_array_whose_descriptor_it_has_closed(tmp_path, reused):
+    source = f"""
+        async def in_daemon(shared, ordinary):
+            error, = await asyncio.gather(pool.schedule(np.sum, shared), return_exceptions=True)
+            assert type(error) is aiopool.SerializationError and "aiopool.share" in str(error)
+            assert await pool.map(np.sum, [await aiopool.share(shared), ordinary]) == [100_000] * 2
+            assert pool.stats().restarts == 0
+
+        def daemonize(*arrays):
+            if pid := os.fork():
+                return exit_code(pid)
+            os.closerange(3, 4096)
+            for _ in range({64 * reused}):
+                os.ftruncate(os.open("other", os.O_RDWR | os.O_CREAT), 1 << 26)
+            asyncio.run(in_daemon(*arrays))
+            os._exit(7)
+
+        async def main():
+            shared, ordinary = await aiopool.share(np.ones(100_000)), await pool.schedule(np.ones, 100_000)
+            assert await aiopool.schedule(daemonize, shared, ordinary) == 7
+    """
+    check_script(tmp_path, PRELUDE + source)
+
+
+def test_a_daemons_stray_output_reaches_no_array(tmp_path):
+    source = """
+        async def main():
+            if not (pid := os.fork()):
+                os.closerange(0, 4096)
+                arrays = [aiopool.zeros(length) for length in (10, 100, 1000)]
+                for fd in range(3):
+                    with contextlib.suppress(OSError):
+                        os.write(fd, b"stray")
+                os._exit(any(array.any() for array in arrays))
+            assert exit_code(pid) == 0
+    """
+    check_script(tmp_path, PRELUDE + source)
+
+
+def test_a_child_that_a_block_forks_writes_no_output(tmp_path, backend):
+    source = f"""
+        def block(rows):
+            if not (pid := os.fork()):
+                return rows - 1
+            assert exit_code(pid) == 0 and out.min() == 0
+            return rows + 1
+
+        out = aiopool.zeros(4)
+
+        async def main():
+            await pool.map_blocks(block, np.zeros(4), out=out, block_size=2, backend={backend!r})
+            assert out.tolist() == [1] * 4
+    """
+    check_script(tmp_path, PRELUDE + source)
+
+
+def test_a_child_that_preload_forks_is_no_second_fork_server(tmp_path):
+    (tmp_path / "forking.py").write_text("import os\nstatus = (pid := os.fork()) and os.waitpid(pid, 0)[1]")
+    source = """
+        async def main():
+            async with aiopool.Pool(0, 1, "process", preload=["forking"]) as pool:
+                assert await pool.schedule(lambda: sys.modules["forking"].pid) > 0
+    """
+    check_script(tmp_path, PRELUDE + source)
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("gomp"), reason="needs libgomp")
+def test_openmp_works_after_preload_has_used_it(tmp_path):
+    (tmp_path / "warmed.py").write_text(
+        "import ctypes\n"
+        "def team():\n"
+        "    members = []\n"
+        "    body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(members.append)\n"
+        "    ctypes.CDLL('libgomp.so.1').GOMP_parallel(body, None, 2, 0)\n"
+        "    return len(members)\n"
+        "first = team()\n"
+    )
+    source = """
+        def teams():
+            import warmed
+            return warmed.first, warmed.team()
+
+        async def main():
+            async with aiopool.Pool(0, 1, "process", preload=["warmed"], max_intra_op_parallelism=2) as pool:
+                assert await pool.schedule(teams, timeout=20) == (2, 2)
+    """
+    check_script(tmp_path, source)
