@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import operator
 from typing import Any
+
+
+def _brief(number: int) -> str:
+    """Python refuses to print an integer of thousands of digits."""
+    return str(number) if abs(number) < 10**30 else f"about {'-' * (number < 0)}10**{math.log10(abs(number)):.0f}"
 
 
 def integer(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:
@@ -15,9 +21,9 @@ def integer(name: str, value: Any, least: int | None = None, most: int | None = 
     except TypeError:
         raise TypeError(f"{name} must be an integer, not {value!r}") from None
     if least is not None and number < least:
-        raise ValueError(f"{name} must be at least {least}, not {number}")
+        raise ValueError(f"{name} must be at least {least}, not {_brief(number)}")
     if most is not None and number > most:
-        raise ValueError(f"{name} must be at most {most}, not {number}")
+        raise ValueError(f"{name} must be at most {most}, not {_brief(number)}")
     return number
 
 

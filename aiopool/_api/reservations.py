@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 
-from .. import _locks
 from .._shm import heap
 from .runtime import Runtime
 
-_lock = _locks.new()
-_standing: weakref.WeakKeyDictionary[Runtime, set[Reservation]] = weakref.WeakKeyDictionary()  # Under the lock.
+_by_runtime: weakref.WeakKeyDictionary[Runtime, set[Reservation]] = weakref.WeakKeyDictionary()
 
 
 class Reservation:
@@ -17,16 +16,15 @@ class Reservation:
 
     def __init__(self) -> None:
         self._slots: list[tuple[heap.Heap, int, int]] = []  # Where, how many bytes, and how many of them.
-        self._fellows: set[Reservation] = set()
+        self._active: set[Reservation] = set()  # All of its pool's, once it is made.
 
     def make(self, runtime: Runtime, sizes: list[int], count: int) -> None:
         """Fault in ``count`` slots of each size. That takes a while, so call it off the loop."""
-        with _lock:
-            first = runtime not in _standing
-            fellows = self._fellows = _standing.setdefault(runtime, set())
-        fellows.add(self)
-        if first:
-            runtime.closed.add_done_callback(lambda _: _end_all(fellows))
+        active = _by_runtime.setdefault(runtime, self._active)
+        if active is self._active:  # It is the first.
+            runtime.closed.add_done_callback(lambda _: [other.end() for other in active.copy()])
+        self._active = active
+        active.add(self)
         for size in sizes:
             self._slots.append((heap.local, size, count))
             heap.local.reserve(size, count)
@@ -34,16 +32,9 @@ class Reservation:
             self.end()
 
     def end(self) -> None:
-        self._fellows.discard(self)
-        try:
+        self._active.discard(self)
+        with contextlib.suppress(IndexError):
             while True:  # A handle and its closing pool may both be here, so each slot is popped by one of them.
                 owner, size, count = self._slots.pop()
                 if owner is heap.local:  # A forked child has a heap of its own, in which nothing was reserved.
                     owner.reserve(size, -count)
-        except IndexError:
-            pass
-
-
-def _end_all(reservations: set[Reservation]) -> None:
-    for reservation in reservations.copy():
-        reservation.end()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Generator, Iterator, Sized
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Generator, Iterator
 from typing import Any, Generic, Self, TypeVar
 
 from .. import _checks
@@ -53,8 +54,10 @@ class Map(Generic[R]):
         if len(sources) > 1:
             is_async = any(isinstance(source, AsyncIterator) for source in sources)
             self._source = _zip(sources) if is_async else zip(*sources, strict=False)
-        sized = call.progress and all(isinstance(iterable, Sized) for iterable in iterables)
-        self._total = min(map(len, iterables)) if sized else None
+        self._total = None
+        if call.progress:
+            with contextlib.suppress(TypeError, OverflowError):  # One has no length, or one too large for `len`.
+                self._total = min(map(len, iterables))
         self._iterator: AsyncGenerator[R] | None = None
 
     def _make_feeder(self, lazy: bool) -> ChunkFeeder:

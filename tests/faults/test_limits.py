@@ -163,6 +163,21 @@ def test_absurd_sizes_are_refused_by_name(monkeypatch):
         aiopool.Pool()
 
 
+async def test_absurd_arguments_are_refused_by_name_or_harmless(pool):
+    with pytest.raises(ValueError, match=r"total must be at most \d+, not about 10\*\*5000"):
+        await pool.parallel_for(10**5000, max)
+    for shape in 10**400, (0, 1 << 63), (1 << 40, 1 << 40):
+        with pytest.raises(ValueError, match="shape must be at most"):
+            await pool.schedule(aiopool.empty, shape)
+    async with pool.map(abs, range(10**400), prefetch=10**400, progress=lambda done, total: None) as results:
+        assert await anext(results) == 0
+
+
+async def test_declared_arrays_that_cannot_fit_are_a_memory_error(processes):
+    with pytest.raises(MemoryError, match="No shared memory"):
+        await processes.register(len, inputs=[aiopool.ArraySpec("B", 1 << 50)])
+
+
 def test_a_pool_leaves_the_program_its_descriptors(tmp_path):
     source = f"""{PRELUDE}
         import aiopool._platform
@@ -180,6 +195,8 @@ def test_a_pool_leaves_the_program_its_descriptors(tmp_path):
                 print("ulimit -n" in str(error))
             async with aiopool.Pool(0, 30, "process") as pool:
                 print(len({{await pool.schedule(os.getpid, hint=(n, n + 1)) for n in range(30)}}))
+                with contextlib.suppress(ValueError):  # It would fit, but for the first.
+                    await aiopool.Pool(0, 10, "process").start()
                 for file in [open(os.devnull) for _ in range(30)]:
                     file.close()
 
@@ -188,7 +205,7 @@ def test_a_pool_leaves_the_program_its_descriptors(tmp_path):
     assert run_script(tmp_path, source) == "20\nTrue\n30\n"
 
 
-def test_more_workers_start_than_the_templates_socket_holds_requests_for(tmp_path):
+def test_more_workers_start_than_the_fork_servers_socket_holds_requests_for(tmp_path):
     source = f"""{PRELUDE}
         import socket
 
