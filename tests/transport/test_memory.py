@@ -1,7 +1,15 @@
 """Shared memory goes when its last view does, and costs few descriptors."""
 
+import asyncio
+import contextlib
 import gc
+import io
+import logging
 import os
+import threading
+import time
+import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -125,3 +133,45 @@ def test_zeros_reuses_a_freed_slot_and_clears_it():
         addresses.add(array.ctypes.data)
         del array
     assert len(addresses) <= 2  # The trim thread may take one meanwhile.
+
+
+async def test_a_view_that_a_jobs_thread_drops_later_goes_without_another_job(make_pool, gate, make_gate):
+    pool, collected = await make_pool("process", 1), make_gate()
+    gc.collect()
+    before = pool.stats().shared_bytes
+
+    def job(array):
+        threading.Thread(target=gate.hold, args=[array], daemon=True).start()
+        gc.disable()
+        gc.callbacks.append(lambda *_: collected.mark())
+
+    await pool.schedule(job, aiopool.zeros(100_000))
+    await collected.entered(2)  # The idle worker has looked once, and found the view in use.
+    assert pool.stats().shared_bytes == before + 800_000
+    gate.open()
+    await until(lambda: pool.stats().shared_bytes == before)
+
+
+async def test_an_idle_pool_keeps_no_closed_loop(pool):
+    async def use():
+        await pool.schedule(int)
+        return weakref.ref(asyncio.get_running_loop())
+
+    loops = [await asyncio.to_thread(asyncio.run, use()) for _ in range(3)]
+    await until(lambda: gc.collect() >= 0 and not any(loop() for loop in loops))
+
+
+@pytest.mark.parametrize(
+    "emit", [print, logging.getLogger("long").warning, warnings.warn], ids=["print", "log", "warn"]
+)
+async def test_a_long_message_takes_linear_time(processes, monkeypatch, emit):
+    heard = io.StringIO()
+    monkeypatch.setattr(logging.getLogger("long"), "handlers", [logging.StreamHandler(heard)])
+    monkeypatch.setattr(logging.getLogger("long"), "propagate", False)
+    with contextlib.redirect_stdout(heard), warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda message, *_: heard.write(str(message))
+        began = time.process_time()
+        await processes.schedule(lambda: emit("x" * (64 << 20)))
+    assert time.process_time() - began < 8  # A third of a second, or 24 if each read copies all before it.
+    assert heard.tell() >= 64 << 20
