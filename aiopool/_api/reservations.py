@@ -22,7 +22,7 @@ class Reservation:
         """Fault in ``count`` slots of each size. That takes a while, so call it off the loop."""
         active = _by_runtime.setdefault(runtime, self._active)
         if active is self._active:  # It is the first.
-            runtime.closed.add_done_callback(lambda _: [other.end() for other in active.copy()])
+            runtime.closed.add_done_callback(lambda _: _end_all(active))
         self._active = active
         active.add(self)
         for size in sizes:
@@ -38,3 +38,8 @@ class Reservation:
                 owner, size, count = self._slots.pop()
                 if owner is heap.local:  # A forked child has a heap of its own, in which nothing was reserved.
                     owner.reserve(size, -count)
+
+
+def _end_all(reservations: set[Reservation]) -> None:
+    for reservation in reservations.copy():
+        reservation.end()
