@@ -25,9 +25,10 @@ def _from_environment(variable: str) -> int | None:
 
 def _capacities(processes: bool) -> dict[str, float]:
     """Return how many workers would use up each limit."""
+    descriptors = _platform.soft_limit("NOFILE") - _SPARE_DESCRIPTORS
     both = {
         "ulimit -u or pids.max": _platform.task_limit() / 2,  # Threads and processes share it.
-        "ulimit -n": _platform.soft_limit("NOFILE") / (_WORKER_DESCRIPTORS if processes else _LOOP_DESCRIPTORS),
+        "ulimit -n": descriptors / (_WORKER_DESCRIPTORS if processes else _LOOP_DESCRIPTORS),
     }
     if processes:
         return both | {"free memory": _platform.available_memory() / _WORKER_BYTES}

@@ -29,6 +29,7 @@ _MOST_WARM = 1 << 30  # Bytes of freed slots that keep their pages; a quarter of
 _CLEARED_SIZE = 256 << 10  # Bytes. Up to here, clearing a used slot is cheaper than faulting in a new one.
 _KEEP_WARM = 4.0  # Seconds that a freed slot keeps its pages. Fresh pages cost ten times a copy into warm ones.
 _TRIM_INTERVAL = 0.5
+_ADVICE: dict[object, str] = {errno.EMFILE: "Close some files or raise `ulimit -n`.", errno.EFBIG: "Raise `ulimit -f`."}
 
 _lock_is_ours: Callable[[], bool] = segments.lock._is_owned  # type: ignore[attr-defined]
 
@@ -268,7 +269,7 @@ def allocate(nbytes: int, *, shared: bool = False, zeroed: bool = False) -> tupl
             pass
         return slot
     except OSError as error:
-        advice = "Close some files or raise `ulimit -n`." if error.errno == errno.EMFILE else "Free some arrays."
+        advice = _ADVICE.get(error.errno, "Free some arrays.")
         if error.errno == errno.ENOMEM and _platform.soft_limit("AS") < math.inf:
             advice = "Free some arrays or raise `ulimit -v`."
         raise MemoryError(f"No shared memory for a buffer of {nbytes:,} bytes: {error.strerror}. {advice}") from error

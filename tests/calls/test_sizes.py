@@ -62,7 +62,8 @@ def test_default_sizes(monkeypatch, quota, environment, options, expected):
     [
         (resource.RLIMIT_NPROC, 100, (25, 25)),
         (resource.RLIMIT_NPROC, 3, (1, 1)),
-        (resource.RLIMIT_NOFILE, 256, (42, 18)),
+        (resource.RLIMIT_NOFILE, 256, (34, 14)),
+        (resource.RLIMIT_NOFILE, 40, (1, 1)),
         (resource.RLIMIT_AS, 1 << 30, (7, 64)),
         ("pids.max", 40, (10, 10)),
         ("memory.max", 128 << 20, (64, 8)),

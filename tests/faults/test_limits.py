@@ -202,7 +202,7 @@ def test_a_pool_leaves_the_program_its_descriptors(tmp_path):
 
         asyncio.run(main())
     """
-    assert run_script(tmp_path, source) == "20\nTrue\n30\n"
+    assert run_script(tmp_path, source) == "16\nTrue\n30\n"
 
 
 def test_more_workers_start_than_the_fork_servers_socket_holds_requests_for(tmp_path):
