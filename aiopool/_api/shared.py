@@ -21,12 +21,13 @@ Shape = SupportsIndex | Iterable[SupportsIndex]
 
 
 def _new(shape: Any, dtype: Any, order: Any, zeroed: bool = False) -> Array:
-    lengths = [_checks.integer("shape", n, 0, sys.maxsize) for n in (shape if np.iterable(shape) else [shape])]
+    lengths = [_checks.integer("shape", length, 0) for length in (shape if np.iterable(shape) else [shape])]
     sample = np.empty(0, dtype)  # It settles what "U" or a subarray dtype means.
     if sample.dtype.hasobject:
         raise TypeError(f"dtype {sample.dtype} holds Python objects, which cannot live in shared memory")
     lengths += sample.shape[1:]
-    nbytes = _checks.integer("the bytes of this shape", math.prod(lengths) * sample.itemsize, most=sys.maxsize)
+    if (nbytes := math.prod(lengths) * sample.itemsize) > sys.maxsize:
+        raise MemoryError("No shared memory for this shape: it is larger than any address space.")
     if (memory := heap.for_imports(nbytes)) is not None:
         return np.ndarray(lengths, sample.dtype, memory, order=order)
     if not heap.sharing:

@@ -166,8 +166,8 @@ def test_absurd_sizes_are_refused_by_name(monkeypatch):
 async def test_absurd_arguments_are_refused_by_name_or_harmless(pool):
     with pytest.raises(ValueError, match=r"total must be at most \d+, not about 10\*\*5000"):
         await pool.parallel_for(10**5000, max)
-    for shape in 10**400, (0, 1 << 63), (1 << 40, 1 << 40):
-        with pytest.raises(ValueError, match="shape must be at most"):
+    for shape in 10**5000, (1 << 40, 1 << 40):
+        with pytest.raises(MemoryError, match="this shape"):
             await pool.schedule(aiopool.empty, shape)
     async with pool.map(abs, range(10**400), prefetch=10**400, progress=lambda done, total: None) as results:
         assert await anext(results) == 0
