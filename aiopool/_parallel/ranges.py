@@ -131,10 +131,8 @@ class _Runners:
 async def _run_on_table(
     call: Call, total: int, fn: Callable[..., Any], args: tuple[Any, ...], cost: float | None, size: int, ids: int
 ) -> None:
-    cost_models, key = (
-        call.host.cost_models,
-        (call.backend.kind, call.name, id(getattr(fn, "__code__", None)), total, size),
-    )
+    cost_models = call.host.cost_models
+    key = call.backend.kind, call.name, id(getattr(fn, "__code__", None)), total, size
     memory: range_table.CostModel | None = cost_models.get(key)
     async with CallGroup(call, runner=True) as group:
         units = count_blocks(total, size) if size else total
@@ -144,12 +142,8 @@ async def _run_on_table(
         range_table.fill_table(table.cells, units)
         if call.progress:
             group.track(total, lambda: range_table.units_done(table.cells))
-        runners = _Runners(
-            group,
-            RangeRunner(call.seeded(fn), args, (total, size, rows, ids), table),
-            table,
-            range_table.first_cost_model(memory, cost),
-        )
+        runner = RangeRunner(call.seeded(fn), args, (total, size, rows, ids), table)
+        runners = _Runners(group, runner, table, range_table.first_cost_model(memory, cost))
         # Waking a worker costs more than a very brief call takes. One that was so last time gets help only if it lasts.
         learned = await runners.run(rows, brief=rows > 1 and memory is not None and memory.spent < _BRIEF)
     call.host.tables[kind, rows] = table

@@ -64,15 +64,10 @@ class SelectorPoller:
     def __init__(self) -> None:
         self._selector: Any = selectors.DefaultSelector()
         self.register, self.unregister = self._selector.register, self._selector.unregister
+        self.fileno, self.close = self._selector.fileno, self._selector.close
 
     def poll(self, timeout: float | None, maxevents: int) -> list[tuple[int, int]]:
         return [(key.fd, events) for key, events in self._selector.select(timeout)]
-
-    def fileno(self) -> int:
-        return int(self._selector.fileno())
-
-    def close(self) -> None:
-        self._selector.close()
 
 
 READABLE = selectors.EVENT_READ  # Equal to EPOLLIN.
@@ -88,8 +83,5 @@ class Watchlist:
     def __init__(self) -> None:
         poller = Poller()
         self.register, self.unregister = poller.register, poller.unregister
-        self.poll, self.fileno, self._close = poller.poll, poller.fileno, poller.close
+        self.poll, self.fileno, self.close = poller.poll, poller.fileno, poller.close
         private(self)
-
-    def close(self) -> None:
-        self._close()
