@@ -63,7 +63,7 @@ def _affinity(name: str, value: object) -> int:
 
 
 def _stack_size(name: str, value: Any) -> int | None:
-    return -(-integer(name, value, _SMALLEST_STACK) // 65536) * 65536 if value else None  # Whole pages, of any size.
+    return -(-integer(name, value, _SMALLEST_STACK, 1 << 40) // 65536) * 65536 if value else None  # Whole pages.
 
 
 def _cpus(name: str, value: Any) -> frozenset[int]:

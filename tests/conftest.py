@@ -69,7 +69,7 @@ def _nothing_left(request):
     deadline = time.monotonic() + PATIENCE / 3
     while (left := _resources() - before) and time.monotonic() < deadline:
         gc.collect()
-        heap.local.trim(0)  # What its janitor would do within seconds.
+        heap.local.trim(0)  # What its trim thread would do within seconds.
         time.sleep(0.005)
     assert not left
 

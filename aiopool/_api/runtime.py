@@ -233,7 +233,7 @@ class Runtime:
             for backend in sorted(self.dispatchers, key=lambda kind: kind != "process"):
                 self.supervisor.guard(self.dispatchers[backend].close)
             self.tables.clear()
-            heap.unpin()
+            heap.local.unpin()
             heap.local.trim(0)
         finally:
             _started.discard(self)

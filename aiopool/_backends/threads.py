@@ -66,7 +66,7 @@ class ThreadBackend(Backend):
         _platform.tune_thread(f"{config['name']}-t{worker.index}", config["cpus"], config["nice"])
         worker.cpu_clock = _platform.cpu_clock()
         if (initializer := config["initializer"]) is not None:
-            with self._originals.noting(initializer):
+            with self._originals.noting(initializer), forks.ParentOnly():
                 settle(initializer())
 
     def _main(self, worker: WorkerThread) -> None:

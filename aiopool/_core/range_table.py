@@ -12,6 +12,7 @@ _OVERHEAD = 0.02  # The share of a call's time that we will spend on having more
 _NOISE = 0.05  # A difference in time smaller than this share may be chance.
 _NOTABLE = 100e-6  # A fixed cost for each call above which blocks are kept few.
 _FINEST = 256  # The most blocks that a runner's range is cut into for balance alone.
+_VICTIMS = 32  # Rows that a thief compares. With all of them, a call would be quadratic in the number of workers.
 
 STOP = 0  # The table's first cell. Once set, nothing more is claimed.
 _NEXT, _END, _DONE, _ROW = 1, 2, 3, 3  # Each runner's row.
@@ -133,8 +134,13 @@ def claim(
         return 0, 0, False
     start, end = cells[row + _NEXT], cells[row + _END]
     if stolen := start == end:
-        left, victim = max([(cells[at + _END] - cells[at + _NEXT], at) for at in range(0, len(cells) - 1, _ROW)])
-        if not left:
+        step = _ROW * (len(cells) // (_ROW * _VICTIMS) + 1)
+        for shift in range(0, step, _ROW):  # Each set of rows in turn, from one that changes with every block.
+            rows = range((row + shift + _ROW * cells[row + _DONE]) % step, len(cells) - 1, step)
+            left, victim = max([(cells[at + _END] - cells[at + _NEXT], at) for at in rows])
+            if left:
+                break
+        else:
             return 0, 0, False
         end = cells[victim + _END]
         start = cells[victim + _END] = end - (sizer.steal(left) if sizer else (left + 1) // 2)

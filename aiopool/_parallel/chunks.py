@@ -180,11 +180,12 @@ class ChunkFeeder:
 
     @functools.cached_property
     def _budget(self) -> float:
-        return min(_BYTES_PER_WORKER * self.group.width, _platform.available_memory() / 16)
+        share = _platform.available_memory() / 16
+        return share if self._prefetch else min(share, _BYTES_PER_WORKER * self.group.width)
 
     def _has_room(self, start: int) -> bool:
         """Return whether the chunk that begins at this index may go now."""
-        if self._held < CHUNK_BYTES or self._prefetch is not None or self._held < self._budget:
+        if self._held < CHUNK_BYTES or self._held < self._budget:
             return True
         # Results that come after this chunk do not count. They cannot leave before it, so we would wait for ever.
         waiting = 0 if self._gathered else sum(not self._ordered or index < start for index in self._ready)

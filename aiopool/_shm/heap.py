@@ -290,10 +290,6 @@ def allocate_to_fill(nbytes: int) -> Lease:
     return lease
 
 
-def unpin() -> None:
-    local.unpin()
-
-
 # The trim thread exists only while there is memory to give back.
 
 _trimming = _thread.allocate_lock()  # Held while it runs.

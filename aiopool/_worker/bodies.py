@@ -8,7 +8,7 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from .._pickling import guards
-from . import context, signals
+from . import context, forks, signals
 
 
 def settle(value: Any) -> Any:
@@ -48,7 +48,8 @@ class Bound:
         if self._setup is not None:
             with self._lock:
                 if self._setup is not None:
-                    self._args = (settle(self._setup()), *self._args)
+                    with forks.ParentOnly():
+                        self._args = (settle(self._setup()), *self._args)
                     self._setup = None
                     guards.after_setup()
                     signals.undo.clear()

@@ -64,7 +64,10 @@ def _call(worker: context.Worker, target: Any, arguments: Any, extras: tuple[Any
     except BaseException as problem:
         raise codec.failure("unpickle the job in its worker", problem) from problem
     value = fn(*args)
-    return worker.finish(value) if type(value) is CoroutineType else value
+    try:
+        return worker.finish(value) if type(value) is CoroutineType else value
+    finally:
+        value = None  # A chunk's reply may hold an error, whose traceback leads to this frame: no cycle.
 
 
 def _prepare(worker: context.Worker, token: int, extras: Extras) -> Any:

@@ -5,14 +5,24 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import selectors
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVarTuple
 
+from .. import _platform
+from . import forks
+
 Ts = TypeVarTuple("Ts")
 _Work = asyncio.Future[Any] | concurrent.futures.Future[Any]
 _job_of: ContextVar[object] = ContextVar("aiopool job")  # The job that started a task or callback.
+
+
+async def _parent_only(coroutine: Any) -> Any:
+    """End a child that the job forks before it is back in the loop, where it would run the other tasks again."""
+    with forks.ParentOnly():
+        return await coroutine
 
 
 class _DefaultExecutor(concurrent.futures.ThreadPoolExecutor):
@@ -32,7 +42,8 @@ class JobLoop(asyncio.SelectorEventLoop):
     """It knows what the current job has started, so that a job which fails leaves nothing running for the next."""
 
     def __init__(self) -> None:
-        super().__init__()
+        # A forked child shares an epoll object, so each connection that it dropped would stop waking this loop.
+        super().__init__(selectors.PollSelector() if _platform.LINUX else None)
         self._work: weakref.WeakSet[_Work] = weakref.WeakSet()  # The job's task, and all that descends from it.
         self._job = object()
 
@@ -54,7 +65,7 @@ class JobLoop(asyncio.SelectorEventLoop):
     def begin(self, coroutine: Any) -> asyncio.Task[Any]:
         self._job, context = object(), copy_context()
         context.run(_job_of.set, self._job)
-        job = super().create_task(coroutine, context=context)
+        job = super().create_task(_parent_only(coroutine), context=context)
         self._work.clear()
         self._work.add(job)
         return job

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._errors import contain
 from .._pickling.exceptions import Raised
-from . import context
+from . import context, forks
 from .bodies import settle
 
 
@@ -33,7 +33,8 @@ def run_as_job(outer: context.Worker, fn: Callable[..., Any], *args: Any) -> Any
     worker = NestedWorker(outer)
     before, context.here.worker = context.here.worker, worker
     try:
-        return settle(fn(*args))
+        with forks.ParentOnly():
+            return settle(fn(*args))
     except context.Interrupted:
         raise
     except BaseException as error:

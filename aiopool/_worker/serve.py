@@ -25,7 +25,7 @@ from .._env.caller_env import CallerEnv
 from .._pickling import codec, copies, generators, guards, modules
 from .._pickling.pack_state import PackState, Payload
 from .._shm import heap, segments
-from . import bodies, context, importlib_bootstrap, own_globals, protocol, signals
+from . import bodies, context, forks, importlib_bootstrap, own_globals, protocol, signals
 from .channel import Channel
 from .execute import execute
 from .forwarding import forward_tracking
@@ -107,7 +107,8 @@ class ProcessWorker(context.Worker):
 
         def call() -> None:
             for initializer in initializers:
-                bodies.settle(initializer())
+                with forks.ParentOnly():
+                    bodies.settle(initializer())
 
         try:
             with copies.keeping_assigned() as by_class:

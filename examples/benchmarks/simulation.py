@@ -65,7 +65,7 @@ LOADS = {
 
 
 class Desk:
-    """Calls the scheduler as an engine does."""
+    """Calls the scheduler as a dispatcher does."""
 
     def __init__(self, workers):
         self.scheduler = Scheduler(workers)

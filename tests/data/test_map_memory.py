@@ -153,8 +153,8 @@ async def test_huge_items_still_reach_every_worker(make_pool, backend, gate, mon
     assert await mapped == [[4 * MB] * 12]
 
 
-async def test_prefetch_overrides_the_budget(pool, gate, monkeypatch):
-    pretend_free(monkeypatch, 16 * MB)
+async def test_prefetch_overrides_the_budget_for_each_worker(pool, gate, monkeypatch):
+    monkeypatch.setattr("aiopool._parallel.chunks._BYTES_PER_WORKER", MB)
     async with pool.map(lambda _: gate.mark(large()), itertools.count(), prefetch=12) as results:
         await anext(results)
         await gate.entered(12)

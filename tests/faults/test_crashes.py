@@ -118,22 +118,22 @@ async def test_kill_while_holding_shared_arrays(processes, bystander, gate):
         await until(lambda: processes.stats().shared_bytes == before)
 
 
-async def test_template_killed(processes, bystander):
+async def test_fork_server_killed(processes, bystander):
     async with bystander(processes):
         for _ in range(2):
-            template = await processes.schedule(os.getppid)
-            assert psutil.Process(template).ppid() == os.getpid()
-            os.kill(template, signal.SIGKILL)
-            await until(lambda: not psutil.pid_exists(template))  # noqa: B023
+            fork_server = await processes.schedule(os.getppid)
+            assert psutil.Process(fork_server).ppid() == os.getpid()
+            os.kill(fork_server, signal.SIGKILL)
+            await until(lambda: not psutil.pid_exists(fork_server))  # noqa: B023
         with pytest.raises(WorkerDied, match="status 3"):
             await processes.schedule(jobs.vanish)
 
 
-async def test_worker_killed_after_its_template(processes, gate):
-    template = await processes.schedule(os.getppid)
+async def test_worker_killed_after_its_fork_server(processes, gate):
+    fork_server = await processes.schedule(os.getppid)
     job = processes.submit(gate.hold)
     (pid,) = await gate.entered()
-    os.kill(template, signal.SIGKILL)
+    os.kill(fork_server, signal.SIGKILL)
     os.kill(pid, signal.SIGKILL)
     with pytest.raises(WorkerDied) as caught:
         await job

@@ -158,6 +158,8 @@ def test_absurd_sizes_are_refused_by_name(monkeypatch):
             aiopool.Pool(**{keyword: 10**6})
     with pytest.raises(ValueError, match="kill_grace is too large"):
         aiopool.Pool(kill_grace=10**400)
+    with pytest.raises(ValueError, match="stack_size must be at most"):
+        aiopool.Pool(stack_size=10**400)
     monkeypatch.setenv("AIOPOOL_THREADS", "1000000")
     with pytest.raises(ValueError, match="AIOPOOL_THREADS must be at most"):
         aiopool.Pool()

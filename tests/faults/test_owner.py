@@ -35,7 +35,7 @@ def start_busy_owner(launch, run="asyncio.run", extra=""):
     owner = launch(BUSY_OWNER.format(run=run, extra=extra))
     assert owner.stdout.readline() == "busy\n", owner.stderr.read()
     family = psutil.Process(owner.pid).children(recursive=True)
-    assert len(family) >= 5  # The template, two workers and two of their children.
+    assert len(family) >= 5  # The fork server, two workers and two of their children.
     return owner, family
 
 
@@ -67,13 +67,13 @@ def test_nothing_outlives_a_killed_owner_whose_forked_child_lives_on(launch):
     assert all_ended([forked])
 
 
-def test_workers_do_not_outlive_an_owner_and_a_template_killed_together(launch):
+def test_workers_do_not_outlive_an_owner_and_a_fork_server_killed_together(launch):
     owner, family = start_busy_owner(launch)
-    (template,) = psutil.Process(owner.pid).children()
+    (fork_server,) = psutil.Process(owner.pid).children()
     escaped = [member for member in family if os.getsid(member.pid) == member.pid]
-    template.suspend()
+    fork_server.suspend()
     owner.kill()
-    template.kill()
+    fork_server.kill()
     for member in escaped:  # With both gone, nobody knows of a process that has left its session.
         member.kill()
     assert all_ended(family)
@@ -223,17 +223,17 @@ def test_a_forked_child_starts_afresh_and_leaves_the_parents_pool_alone(launch, 
             return await pool.schedule(os.getppid), await pool.schedule(np.full, 1 << 16, os.getpid())
 
         handle = asyncio.run(pool.register(max, 5))
-        template, result = asyncio.run(use())
+        fork_server, result = asyncio.run(use())
         bystander = pool.as_executor().submit(gate.hold, 7)
         while not gate.pids:
             time.sleep(0.002)
         if not (child := os.fork()):
-            assert asyncio.run(use())[0] != template
+            assert asyncio.run(use())[0] != fork_server
             result[:] = 0
             {leave}
         assert os.waitpid(child, 0)[1] == 0
         gate.open()
-        print(bystander.result(), asyncio.run(use())[0] == template, (result == os.getpid()).all(), len(gate.pids))
+        print(bystander.result(), asyncio.run(use())[0] == fork_server, (result == os.getpid()).all(), len(gate.pids))
     """)
     assert owner.communicate(timeout=60) == ("7 True True 1\n", "")
 
@@ -331,7 +331,7 @@ def test_a_child_that_a_job_forks_runs_no_other_work(tmp_path, backend, leave):
     assert run_script(tmp_path, source) == f"{{3}} {{{10 if leave == 'return' else 13}}}\n"
 
 
-def test_a_fork_waits_while_the_template_is_launched(tmp_path):
+def test_a_fork_waits_while_the_fork_server_is_launched(tmp_path):
     source = """
         import asyncio, os, subprocess, threading, warnings
         import aiopool

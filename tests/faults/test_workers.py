@@ -50,7 +50,7 @@ async def test_waiting_calls_get_the_initializers_error_without_a_storm(tmp_path
     for _ in range(100):
         assert type(*await outcomes([pool.submit(identity, 1)])) is expected
     await pool.aclose()
-    assert len(jobs.signatures(ledger)) <= 12  # Two seats, three strikes each, and perhaps a second attempt.
+    assert len(jobs.signatures(ledger)) <= 12  # Two slots, three early deaths each, and perhaps a second attempt.
 
 
 async def test_a_failed_start_closes_the_pool_and_a_later_one_can_succeed(backend, tmp_path):

@@ -75,3 +75,19 @@ class Machine(RuleBasedStateMachine):
 
 TestClaims = Machine.TestCase
 TestClaims.settings = settings(stateful_step_count=80)
+
+
+def test_a_thief_among_many_runners_finds_everything_and_reads_few_rows():
+    class Counted(list):
+        reads = 0
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return super().__getitem__(index)
+
+    cells, claimed = Counted([0] * range_table.table_length(1000)), []
+    range_table.fill_table(cells, 4000)
+    while (block := range_table.claim(cells, 0, 1, None, False))[1]:
+        claimed.append(block[0])
+    assert sorted(claimed) == list(range(4000))
+    assert cells.reads < 200 * 4000

@@ -1,4 +1,4 @@
-"""Drives the scheduler step by step, as an engine would, against a model made of plain sets and lists."""
+"""Drives the scheduler step by step, as a dispatcher would, against a model made of plain sets and lists."""
 
 from collections import Counter
 
@@ -70,7 +70,7 @@ class Machine(RuleBasedStateMachine):
         assert job is next(other for other in peers if other.bulk == job.bulk or job.priority)
         self.queued.remove(job)
 
-    # What an engine does
+    # What a dispatcher does
 
     def serve(self, worker):
         choices = self.open_to(worker)

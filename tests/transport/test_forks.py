@@ -259,3 +259,52 @@ def test_openmp_works_after_preload_has_used_it(tmp_path):
                 assert await pool.schedule(teams, timeout=20) == (2, 2)
     """
     check_script(tmp_path, source)
+
+
+def test_a_child_that_an_initializer_or_an_executors_job_forks_exits(tmp_path, backend):
+    source = f"""
+        from concurrent.futures import ThreadPoolExecutor
+
+        counts = aiopool.zeros(1, int)
+
+        def fork():
+            if pid := os.fork():
+                counts[0] += 1 + exit_code(pid)
+
+        async def main():
+            sizes = (1, 0) if {backend!r} == "thread" else (0, 1)
+            options = dict(initializer=fork, process_initializer=fork, executor=ThreadPoolExecutor(1))
+            async with aiopool.Pool(*sizes, {backend!r}, **options) as pool:
+                await pool.schedule(fork, backend="executor")
+            assert counts[0] == 2 + sizes[1]
+    """
+    check_script(tmp_path, PRELUDE + source)
+
+
+@pytest.mark.parametrize("leave", ["return", "sys.exit(0)", "return os.closerange(3, 4096)"])
+def test_a_child_of_an_async_job_leaves_the_loop_to_its_parent(tmp_path, backend, leave):
+    source = f"""
+        import socket
+
+        async def job(runs):
+            async def count():
+                runs[0] += 1
+
+            ours, theirs = socket.socketpair()
+            reader, writer = await asyncio.open_connection(sock=ours)
+            task = asyncio.create_task(count())
+            if not (pid := os.fork()):
+                warnings.simplefilter("ignore", ResourceWarning)
+                writer.close()
+                {leave}
+            assert exit_code(pid) == 0
+            with theirs, contextlib.closing(writer):
+                theirs.send(b"x")
+                await task
+                return await asyncio.wait_for(reader.read(1), 20)
+
+        async def main():
+            runs = aiopool.zeros(1, int)
+            assert (await pool.schedule(job, runs, backend={backend!r}), runs[0]) == (b"x", 1)
+    """
+    check_script(tmp_path, PRELUDE + source)

@@ -175,3 +175,12 @@ async def test_a_long_message_takes_linear_time(processes, monkeypatch, emit):
         await processes.schedule(lambda: emit("x" * (64 << 20)))
     assert time.process_time() - began < 8  # A third of a second, or 24 if each read copies all before it.
     assert heard.tell() >= 64 << 20
+
+
+async def test_a_failed_item_keeps_no_array_in_its_worker(make_pool):
+    pool = await make_pool("process", 1)
+    await pool.schedule(lambda: setattr(gc, "collect", gc.disable() or int))
+    gc.collect()
+    before = pool.stats().shared_bytes
+    await pool.map(lambda array: 1 / 0, [aiopool.zeros(100_000)], return_exceptions=True)
+    await until(lambda: pool.stats().shared_bytes == before)

@@ -114,3 +114,23 @@ def test_growing_results_fit_their_slots_in_a_limited_address_space(tmp_path):
             assert [(len(a), a.min(), a.max()) for a in results] == [(n, n % 251, n % 251) for n in lengths]
     """
     check_script(tmp_path, PRELUDE + LIMIT_ADDRESS_SPACE + source)
+
+
+def test_a_huge_prefetch_stays_within_a_container(tmp_path):
+    source = """
+        def items():
+            for count in range(100):
+                assert count < len(results) + 20, "read too far ahead"
+                yield np.ones(4 * MB, "B")
+
+        results = []
+
+        async def main():
+            enter_container(200 * MB)
+            async for result in pool.map(np.negative, items(), prefetch=10**400):
+                results.append(len(result))
+                while pool.stats().running or pool.stats().queued:
+                    await asyncio.sleep(0.001)
+            assert len(results) == 100
+    """
+    check_script(tmp_path, PRELUDE + source)
