@@ -12,6 +12,7 @@ from typing import Any, Self, Unpack
 
 from .. import _checks, _locks, _platform
 from .._backends.originals import Originals
+from .._core.mailbox import running_loop
 from .._imports import late
 from .._options import BackendName, PoolOptions, check_pool
 from .runtime import Runtime
@@ -247,7 +248,7 @@ class Lifecycle:
         runtime = self._runtime
         dispatcher = runtime.dispatcher(backend)
         start, limit = _checks.worker_range("bind_loop's range", (start, limit), dispatcher.size)
-        if (loop := asyncio._get_running_loop()) is None:
+        if (loop := running_loop()) is None:
             raise RuntimeError("bind_loop needs a running event loop. Call it from a coroutine on the loop to bind.")
         if not runtime.nested():
             runtime.open()

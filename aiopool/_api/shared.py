@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from .. import _checks, _platform
-from .._pickling import shared_globals
+from .._pickling import modules, shared_globals
 from .._pickling.arrays import Array, shared_lease
 from .._pickling.pack_state import LOOP_BUDGET
 from .._shm import heap
@@ -32,7 +32,7 @@ def _new(shape: Any, dtype: Any, order: Any, zeroed: bool = False) -> Array:
         return np.ndarray(lengths, sample.dtype, memory, order=order)
     if not heap.sharing:
         return np.zeros(lengths, sample.dtype, order)
-    if (user := sys._getframe(1).f_back) is not None:
+    if (user := modules.calling_frame()) is not None:
         shared_globals.note_sharer(user.f_globals.get("__name__"))
     lease, _ = heap.allocate(nbytes, shared=True, zeroed=zeroed)
     return np.ndarray(lengths, sample.dtype, lease, order=order)

@@ -6,12 +6,16 @@ import asyncio
 import logging
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextvars import Context
+from time import perf_counter
 
 from .. import _platform
 from .._errors import pass_on_ctrl_c
 from .jobs import Job
 from .queues import LoopQueues, Queue
+
+running_loop = asyncio._get_running_loop  # Unlike the public form, it gives None where there is none.
 
 
 class LoopMailbox(LoopQueues[Job]):
@@ -27,6 +31,7 @@ class LoopMailbox(LoopQueues[Job]):
         self._ended: deque[Job] = deque()  # Any thread appends; the loop pops.
         self._woken = False
         self._context = Context()
+        self._awake_until = 0.0  # Only the loop uses it. 0 unless `_poll` is scheduled.
 
     def closed(self) -> bool:
         return self.loop is not None and ((loop := self.loop()) is None or loop.is_closed())
@@ -61,6 +66,22 @@ class LoopMailbox(LoopQueues[Job]):
         ended = self._ended
         for _ in range(len(ended)):
             ended.popleft().deliver()
+
+    def stay_awake(self, seconds: float, collect: Callable[[LoopMailbox], bool]) -> None:
+        """If this is the running loop, have it call ``collect`` on every turn until that is true or the time is up.
+
+        Its other tasks go on as usual. Sleeping and being woken would take longer than a brief job.
+        """
+        if self.loop is not None and (loop := self.loop()) is running_loop() and loop is not None:
+            if not self._awake_until:
+                loop.call_soon(self._poll, loop, collect, context=self._context)
+            self._awake_until = perf_counter() + seconds
+
+    def _poll(self, loop: asyncio.AbstractEventLoop, collect: Callable[[LoopMailbox], bool]) -> None:
+        until, self._awake_until = self._awake_until, 0.0
+        if not collect(self) and perf_counter() < until:
+            self._awake_until = until
+            loop.call_soon(self._poll, loop, collect, context=self._context)
 
     def abandon(self) -> None:
         """Drop what is in the mailbox of a loop that has closed."""

@@ -12,6 +12,7 @@ from .._backends.cached import CachedCallable
 from .._core.dispatcher import Dispatcher
 from .._core.futures import CallSpec, wait_out
 from .._core.jobs import CANCELLED, Group, Part, Spec, name_of
+from .._core.mailbox import running_loop
 from .._pickling.pack_state import Mode
 from .._worker.nested import run_inline
 from .._worker.random_numbers import seeded_block
@@ -76,7 +77,10 @@ class CallGroup(Group):
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if asyncio._get_running_loop() is not self._loop:  # Its loop has closed, and its coroutine is being collected.
+        if running_loop() is not self._loop:  # Its loop has closed, and its coroutine is being collected.
+            if self._cached is not None and self._cached.keep:  # A finalizer may take no lock.
+                forget = functools.partial(self._call.backend.forget, self._cached.token, False)
+                self._dispatcher.supervisor.defer(forget)
             return
         left_early = isinstance(error, asyncio.CancelledError | GeneratorExit)
         try:

@@ -16,7 +16,7 @@ from . import copies, exceptions, followups, introspection, reducers
 from .pack_state import SLOT_THRESHOLD, Mode, PackState, Payload
 
 PIPE_LIMIT = 32 << 10  # Bytes. A longer pickle goes through shared memory.
-_NAMELESS = 40  # Bytes. A shorter pickle has no room for the name of one of our modules.
+_NAMES = pickle.STACK_GLOBAL[0]  # A pickle without this byte names no class or function.
 NUMBERS = frozenset({NoneType, bool, int, float})
 
 
@@ -166,7 +166,7 @@ def pickle_length(payload: Payload) -> int:
 
 
 def unpack(payload: Payload) -> Any:
-    if isinstance(payload, bytes) and len(payload) < _NAMELESS:
+    if type(payload) is bytes and _NAMES not in payload:
         return pickle.loads(payload)
     with late:  # Pickle imports what it names.
         return _unpack(payload)

@@ -115,7 +115,6 @@ class _ForkServer:
 def main() -> None:
     _platform.signal_on_parent_death(signal.SIGKILL)  # Nothing needs cleaning up yet, and an import may never return.
     _platform.adopt_orphans()
-    signals.leave_to_owner()
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # Our groups are in the terminal's background.
     channel_fd, settings_fd = map(int, sys.argv[1:3])
     with open(settings_fd, "rb") as file:
@@ -123,6 +122,7 @@ def main() -> None:
         settings = Settings(*marshal.load(file))
         if settings.stack_size:
             _platform.limit_stack(settings.stack_size)
+    signals.leave_to_owner()  # Only now, as `limit_stack` may start this program again, without the handlers.
     sys.argv[:] = settings.argv
     _platform.tune_thread(f"{settings.name}-fork", settings.cpus, settings.nice)
     if settings.nice is None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextvars import copy_context
 from typing import Any
 
+from .._core.mailbox import running_loop
 from .._errors import contain
 from .._pickling.exceptions import Raised
 from . import context, forks
@@ -49,7 +50,7 @@ def run_inline(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, Base
 
     Returns its result and its error. Like any job, it finds no loop running and may start one.
     """
-    loop = asyncio._get_running_loop()
+    loop = running_loop()
     task = loop and asyncio.current_task()
     if loop and task:
         asyncio._leave_task(loop, task)

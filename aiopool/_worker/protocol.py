@@ -32,7 +32,8 @@ STARTED = 1  # Written by the worker: when that job began, or infinity between j
 CANCELLED = 2  # Written by the pool: the serial number of a job that should stop.
 WANTED = 3  # Written by the pool: other work is waiting, so a runner should yield.
 ITEM = 4  # Written by the worker: the position in its chunk of the last item that began, or -1.
-PAGE_BYTES = 40
+ANSWERED = 5  # Written by the worker: the serial number of the last job whose outcome is in the pipe.
+PAGE_BYTES = 48
 
 # Sockets carry records of four integers, some with descriptors. The first integer is one of these.
 RECORD = struct.Struct("<4q")

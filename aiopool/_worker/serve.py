@@ -30,7 +30,7 @@ from .channel import Channel
 from .execute import execute
 from .forwarding import forward_tracking
 from .job_env import JobEnv
-from .protocol import CANCELLED, ITEM, LENGTH, RUNNING, STARTED, WANTED, Outcome, Request, Settings
+from .protocol import ANSWERED, CANCELLED, ITEM, LENGTH, RUNNING, STARTED, WANTED, Outcome, Request, Settings
 
 _IMPORT_FILES = "<frozen importlib._bootstrap>", importlib_bootstrap.__file__
 _TIDY_AFTER = 1000  # Milliseconds of idleness.
@@ -194,6 +194,7 @@ class ProcessWorker(context.Worker):
                 self._untidy |= any(key in channel.kept for key, _ in changes) or len(channel.kept) > 1
                 outcome = tuple(Outcome(succeeded, payload, changes, sizes, replace, page[ITEM]))
                 channel.send(protocol.OUTCOME, marshal.dumps(outcome), start, end)
+        page[ANSWERED] = serial
         self.spares = ()
         return more
 

@@ -8,6 +8,7 @@ import math
 from concurrent.futures import Future
 from typing import Any
 
+from ... import _platform
 from ..._core.backend import Backend
 from ..._core.counters import FunctionStats
 from ..._core.dispatcher import Dispatcher
@@ -32,6 +33,8 @@ from .worker_process import EXITED, WorkerProcess
 from .workers import OLD_CODE, Workers
 
 _LARGEST_BATCH = 256  # Jobs.
+_BRIEF = 200e-6  # Seconds. For a job that is expected to take less, its loop stays awake if a CPU is spare.
+_TRANSIT = 100e-6  # Seconds that the loop allows on top, for the worker to wake and answer.
 _STUCK_TICKS = 50  # For which a worker may stay outside a job that it has been sent. Then it counts as running it.
 
 
@@ -62,6 +65,8 @@ class ProcessBackend(Backend):
         # Of each function's last job on a worker: the slots that its result took, and that it was too heavy for a loop.
         self._result_sizes: dict[FunctionStats, list[int]] = {}
         self._heavy: set[FunctionStats] = set()
+        self._brief = 0.0 if config["low_latency"] is False else _BRIEF
+        self._idle_for_spare_cpu = dispatcher.size + 1 - _platform.usable_cpus()[0]
 
     # Sending
 
@@ -73,10 +78,9 @@ class ProcessBackend(Backend):
             process.page[WANTED] = 0
         if self._most_jobs:
             del jobs[max(self._most_jobs - process.jobs_done, 1) :]
-        stats = slot.stats.of(job) if self._result_sizes or self._heavy else None
-        self._lock.deferred.append((self._pack, (process, jobs, stats)))
+        self._lock.deferred.append((self._pack, (process, jobs, slot.stats.of(job))))
 
-    def _pack(self, batch: tuple[WorkerProcess, list[Job], Any], budget: float = LOOP_BUDGET) -> None:
+    def _pack(self, batch: tuple[WorkerProcess, list[Job], FunctionStats], budget: float = LOOP_BUDGET) -> None:
         """Pack a batch and write it. A first job that is too heavy for a loop, or fails, starts again on a thread."""
         process, jobs, stats = batch
         first, assigned = jobs[0], self._workers.assigned
@@ -122,6 +126,8 @@ class ProcessBackend(Backend):
                     (self._heavy.add if heavy else self._heavy.discard)(process.slot.stats.of(first))
                 if self._write(process, builder, news, first) and news:
                     process.env, process.code_version = env, version
+        if stats.cost < self._brief and self._dispatcher.scheduler.idle.bit_count() >= self._idle_for_spare_cpu:
+            mailbox_of(first).stay_awake(stats.cost + _TRANSIT, self._pipes.collect)
         if interruption is not None:
             pass_on_ctrl_c(interruption)
 

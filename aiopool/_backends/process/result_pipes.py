@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable
 from contextvars import Context
 
@@ -11,6 +12,7 @@ from ..._core.jobs import Job
 from ..._core.mailbox import LoopMailbox
 from ..._core.scheduler import Scheduler
 from ..._core.supervisor import Supervisor
+from ..._worker.protocol import ANSWERED
 from .worker_process import WorkerProcess
 
 
@@ -96,6 +98,13 @@ class ResultPipes:
         for process in self._processes.values():
             if process.watchlist is reader.watchlist:
                 self.watch(process, self._supervisor.watchlist)
+
+    def collect(self, mailbox: LoopMailbox) -> bool:
+        """For `LoopMailbox.stay_awake`: read the latest batch's results, and return whether there were any."""
+        if (process := self._latest) is None or process.page[ANSWERED] < process.serial:
+            os.sched_yield()  # The worker may be waiting for this very CPU.
+            return process is None or process.slot.job is None
+        return self.read(process, mailbox)
 
     def _on_readable(self, reader: _Reader) -> None:
         """Runs on a loop, without the lock."""
