@@ -236,6 +236,7 @@ class Dispatcher:
         while slot.system_jobs and slot.state in (STARTING, UP):
             if (job := slot.system_jobs.popleft()).claim(slot.index):
                 self._send(slot, job, now)
+                self._dispatch()  # A runner that has just yielded waits for another worker.
                 return
         if slot.state is UP:
             self._take(slot, now)
@@ -253,12 +254,17 @@ class Dispatcher:
                 self._expire_group(spec.group)
             elif mailbox.closed():
                 self._drop(job, CANCELLED)
-            elif spec.excluded.mask & slot.bit and mailbox.main.allowed & ~spec.excluded.mask:
+            elif (spec.excluded.mask or job.queue.pinned) and not self._may_run(spec, mailbox, slot):
                 job.queue = self._queue_for(spec, mailbox)
                 self._push(job)
             elif job.claim(slot.index):
                 self._send(slot, job, now)
                 return
+
+    def _may_run(self, spec: Spec, mailbox: LoopMailbox, slot: WorkerSlot) -> bool:
+        """Exclusions and bindings may have changed since a job's queue was chosen."""
+        allowed = mailbox.main.allowed
+        return spec.pinned or bool((allowed & ~spec.excluded.mask or allowed) & slot.bit)
 
     def take_next(self, slot: WorkerSlot, queue: Queue[Job]) -> Job | None:
         """Give a thread that has ended a plain job the next one, if there is nothing to decide. It needs no lock."""

@@ -244,6 +244,7 @@ class FakeBackend(Backend):
                 self.unpacking.append((worker.slot, job, value, error, start, end))
                 continue
             self._model.on_runner_returned(job, value)
+            self._model.on_ended(job, end)
             if self._dispatcher.finish(worker.slot, job, value, error, start, end):
                 self._lock.deferred.append((post, job))
         return job
@@ -253,6 +254,7 @@ class FakeBackend(Backend):
             slot, job, value, error, start, end = self.unpacking.pop(0)
             self._model.on_finished(job, value, error)
             with self._lock:
+                self._model.on_ended(job, end)
                 assert self._dispatcher.finish(slot, job, value, error, start, end)
             post(job)
 
