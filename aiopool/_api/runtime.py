@@ -49,7 +49,7 @@ class Runtime:
         self._specs: dict[tuple[object, ...], CallSpec] = {}  # By options.
         self._usual: CallSpec | None = None  # That of a call with no options.
         self.room = 0  # Set under self._lock. With fewer calls waiting for its backend, a call need not ask `admit`.
-        self.cost_models: dict[object, Any] = {}  # See `Host`, for the next too.
+        self.histories: dict[object, Any] = {}  # See `Host`, for the next too.
         self.tables: dict[object, Any] = {}
         self.timelines: tuple[list[Span], ...] = ()  # Under self._lock.
         self.closing = False  # Set under self._lock.

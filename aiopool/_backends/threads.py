@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,6 +14,7 @@ from .. import _locks, _platform
 from .._core.backend import Backend
 from .._core.dispatcher import Dispatcher
 from .._core.jobs import Job
+from .._core.mailbox import mailbox_of
 from .._core.slots import WorkerSlot
 from .._errors import PoolError, caused, contain, without_frames_of
 from .._options import Config
@@ -26,7 +28,8 @@ from .requests import BatchBuilder, read_reply, unsendable
 from .stalls import LONG_JOB, StallWatch
 from .worker_thread import WorkerThread
 
-_SPIN = 100e-6  # Seconds that a low-latency worker stays awake after a job.
+_SPIN = 100e-6  # Seconds that a worker stays awake for its next job.
+_BRIEF = 200e-6  # Seconds. A longer job loses more to a loop that competes for the GIL than a wake-up takes.
 _stack_size_lock = _locks.new()  # The size is a setting of the whole process.
 
 Outcome = tuple[Any, BaseException | None]
@@ -39,6 +42,10 @@ class ThreadBackend(Backend):
         self._config, self._originals, self._dispatcher = config, originals, dispatcher
         self.workers = [WorkerThread(slot, owner) for slot in dispatcher.slots]
         self._stalls = StallWatch()
+        self._may_spin = self.kind == "thread" and config["low_latency"] is not False
+        # Under the GIL, a spinning thread gets in the loop's way. It pays only while brief jobs follow each other.
+        self._always_spins = config["low_latency"] or (self._may_spin and not _platform.has_gil())
+        self._joins_caller = _platform.LINUX and _platform.has_gil() and not _platform.calls_are_filtered()
         self._run: Callable[[WorkerThread, Job], Outcome] | None = None  # How to run a job, if not by calling it.
         self._callables: dict[int, Callable[..., Any]] = {}  # Under `force_serialization`, shared by all threads.
         if config["force_serialization"]:
@@ -88,26 +95,16 @@ class ThreadBackend(Backend):
 
     def _work(self, worker: WorkerThread) -> None:
         """The job loop. Its locals are overwritten before it sleeps, so that an idle thread keeps nothing alive."""
-        dispatcher, slot, run, wakeup = self._dispatcher, worker.slot, self._run, worker.wakeup
+        dispatcher, slot, run = self._dispatcher, worker.slot, self._run
         scheduler, finish, take_next = dispatcher.scheduler, dispatcher.finish, dispatcher.take_next
-        wish = self._config["low_latency"]  # Under the GIL, a spinning thread only gets in the loop's way.
-        spin = _SPIN if wish or (wish is None and self.kind == "thread" and not _platform.has_gil()) else 0
         job: Job | None = None
         value = error = None
-        start, end, depth = 0.0, 0.0, forks.depth
+        start, end, took, depth = 0.0, 0.0, math.inf, forks.depth
         while True:
             if job is None:
-                worker.awake = False
-                if dispatcher.closed and wakeup.locked():
+                if (job := self._wait(worker, took)) is None:
                     return
-                # Only the first idle worker, which is the likeliest to be called, takes a CPU from the loop.
-                while spin and not scheduler.idle & (slot.bit - 1) and wakeup.locked() and perf_counter() - end < spin:
-                    _platform.pause()
-                wakeup.acquire()
-                if (job := slot.job) is None:
-                    return
-                start = worker.started = perf_counter()
-                worker.awake = True
+                start = worker.started
             if job.stop is None:
                 worker.rng = None
                 try:
@@ -124,7 +121,7 @@ class ThreadBackend(Backend):
             mailbox: Any = queue.owner
             if not scheduler.ready:
                 mailbox.wake()
-            if end - start > LONG_JOB:
+            if (took := end - start) > LONG_JOB:
                 self._stalls.ended_long(worker, job)
             ended = job if finish(slot, job, value, error, start, end) else None
             value = error = scope = None
@@ -140,6 +137,25 @@ class ThreadBackend(Backend):
             if ended is not None:
                 mailbox.post(ended)
             ended, start = None, end
+
+    def _wait(self, worker: WorkerThread, took: float) -> Job | None:
+        """Return a worker's next job once it has one, or None if the pool has closed. Its last took that long."""
+        dispatcher, wakeup, since = self._dispatcher, worker.wakeup, worker.started
+        worker.awake, worker.brief = False, took < _BRIEF and self._may_spin
+        if dispatcher.closed and wakeup.locked():
+            return None
+        if self._always_spins or (worker.brief and worker.waited < _SPIN):
+            # Only the first idle worker, which is the likeliest to be called, takes a CPU from the loop.
+            before = worker.slot.bit - 1
+            # Threads on two CPUs keep finding the GIL taken, and must then sleep. On one CPU they take turns.
+            if self._joins_caller and worker.brief and worker.caller_cpu != _platform.current_cpu():
+                _platform.move_thread({worker.caller_cpu}.intersection)
+            while wakeup.locked() and not dispatcher.scheduler.idle & before and perf_counter() - since < _SPIN:
+                _platform.pause()
+        wakeup.acquire()
+        worker.started = perf_counter()
+        worker.waited, worker.awake = worker.started - since, True
+        return worker.slot.job
 
     def _run_on_copies(self, worker: WorkerThread, job: Job) -> Outcome:
         """Send a job and its outcome through the encoding of the process backend."""
@@ -162,6 +178,10 @@ class ThreadBackend(Backend):
         if self._stalls.resting:
             self._stalls.wake(job)
         worker.wakeup.release()
+        if worker.brief:
+            mailbox_of(job).stay_awake(_BRIEF)
+            if self._joins_caller:
+                worker.caller_cpu = _platform.current_cpu()
 
     def running(self, slot: WorkerSlot, now: float) -> tuple[Job, float] | None:
         job, worker = slot.job, self.workers[slot.index]  # The job first: its thread writes them the other way round.

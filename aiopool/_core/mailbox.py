@@ -29,7 +29,7 @@ class LoopMailbox(LoopQueues[Job]):
         self.cpu_clock = None if loop is None else _platform.cpu_clock()
         self.drains = 0  # Written by the loop. It rises only while the loop is not blocked.
         self._ended: deque[Job] = deque()  # Any thread appends; the loop pops.
-        self._woken = False
+        self._woken = False  # The loop will drain the mailbox without being told.
         self._context = Context()
         self._awake_until = 0.0  # Only the loop uses it. 0 unless `_poll` is scheduled.
 
@@ -67,21 +67,27 @@ class LoopMailbox(LoopQueues[Job]):
         for _ in range(len(ended)):
             ended.popleft().deliver()
 
-    def stay_awake(self, seconds: float, collect: Callable[[LoopMailbox], bool]) -> None:
-        """If this is the running loop, have it call ``collect`` on every turn until that is true or the time is up.
+    def stay_awake(self, seconds: float, collect: Callable[[LoopMailbox], bool] | None = None) -> None:
+        """If this is the running loop, keep it turning until a job is posted, ``collect`` finds one, or time is up.
 
         Its other tasks go on as usual. Sleeping and being woken would take longer than a brief job.
         """
         if self.loop is not None and (loop := self.loop()) is running_loop() and loop is not None:
             if not self._awake_until:
                 loop.call_soon(self._poll, loop, collect, context=self._context)
-            self._awake_until = perf_counter() + seconds
+            self._awake_until, self._woken = perf_counter() + seconds, True
 
-    def _poll(self, loop: asyncio.AbstractEventLoop, collect: Callable[[LoopMailbox], bool]) -> None:
+    def _poll(self, loop: asyncio.AbstractEventLoop, collect: Callable[[LoopMailbox], bool] | None) -> None:
         until, self._awake_until = self._awake_until, 0.0
-        if not collect(self) and perf_counter() < until:
-            self._awake_until = until
+        _platform.pause()  # The worker may be waiting for this CPU, or for the GIL.
+        try:
+            if self._ended or (collect is not None and collect(self)) or perf_counter() > until:
+                return
             loop.call_soon(self._poll, loop, collect, context=self._context)
+            self._awake_until = until
+        finally:
+            if not self._awake_until:
+                self._drain()
 
     def abandon(self) -> None:
         """Drop what is in the mailbox of a loop that has closed."""

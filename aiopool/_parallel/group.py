@@ -24,7 +24,7 @@ WITHDRAWN = asyncio.CancelledError()
 class Host(Protocol):
     """What a many-item call needs of its pool."""
 
-    cost_models: dict[object, Any]  # What `parallel_for` has learned about each body.
+    histories: dict[object, Any]  # What `parallel_for` has learned about each body.
     tables: dict[object, Any]  # Its tables that are not in use. Whoever pops one owns it.
 
     def nested(self) -> bool: ...
@@ -51,7 +51,7 @@ class Call:
 class CallGroup(Group):
     """The parts of one call. Use it with ``async with``, on the caller's loop."""
 
-    def __init__(self, call: Call, *, runner: bool = False, timeout_each: bool = False, counted: bool = True) -> None:
+    def __init__(self, call: Call, *, timeout_each: bool = False, counted: bool = True) -> None:
         spec, dispatcher = call.spec, call.dispatcher
         super().__init__(call.name if counted else None, None if timeout_each else spec.timeout, spec.queue_timeout)
         self._call, self._dispatcher = call, dispatcher
@@ -64,7 +64,6 @@ class CallGroup(Group):
         self.failure: BaseException | None = None
         limits = {"timeout": spec.timeout if timeout_each else None, "queue_timeout": None}
         self.spec = Spec(set(), spec.options | limits, self)
-        self.spec.runner = runner
         self.width = 1  # How many workers it can use at once.
         if not call.inline:
             call.host.admit(dispatcher, call.name)

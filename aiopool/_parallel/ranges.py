@@ -14,12 +14,14 @@ from .._core import range_table
 from .._core.futures import off_loop
 from .._core.jobs import Part
 from .._imports import late
+from .._pickling.codec import NUMBERS
 from .._pickling.pack_state import LOOP_BUDGET, Mode
 from .._pickling.read_only import explain_read_only
 from .._worker import bodies
 from .._worker.range_runner import RangeRunner, SharedTable, Table
 from .chunks import ChunkFeeder
 from .group import WITHDRAWN, Call, CallGroup
+from .history import History
 
 NOTHING: Any = object()
 _FIXED_BLOCKS = 128  # Enough to balance a large machine, and few enough that `combine` costs little.
@@ -29,6 +31,7 @@ _FIXED_BLOCK_SIZE = 1 << 17  # Larger blocks leave the cache, so a very long ran
 _MOST_FIXED_BLOCKS = 4096  # up to this many.
 _BLOCKS_PER_BORROWED_WORKER = 8
 _BRIEF = 60e-6  # Seconds: about what it costs to wake a worker and hear back from it.
+_WORTH_A_WORKER = 100e-6  # Seconds of work in an even split that pay for one more block, if there is no GIL to share.
 _ALONE_FOR = 0.001  # Seconds: the resolution of uvloop's timers.
 
 
@@ -89,10 +92,10 @@ class _Runners:
     """One runner on each worker. They claim blocks from one table, without the loop."""
 
     def __init__(self, group: CallGroup, runner: RangeRunner, table: Table, cost_model: range_table.CostModel) -> None:
-        self._group, self._table = group, table
+        self._group, self._table, group.spec.runner = group, table, True
         self._body, self._args = group.share(runner, Mode.FROZEN), (tuple(cost_model),)
         self._running = 0
-        self._learned: Any = None  # The cost_model of the runner that did most.
+        self._learned: Any = None  # The cost model of the runner that did most.
 
     async def run(self, count: int, brief: bool) -> range_table.CostModel | None:
         group = self._group
@@ -131,26 +134,52 @@ class _Runners:
 async def _run_on_table(
     call: Call, total: int, fn: Callable[..., Any], args: tuple[Any, ...], cost: float | None, size: int, ids: int
 ) -> None:
-    cost_models = call.host.cost_models
-    key = call.backend.kind, call.name, id(getattr(fn, "__code__", None)), total, size
-    memory: range_table.CostModel | None = cost_models.get(key)
-    async with CallGroup(call, runner=True) as group:
+    histories, key = call.host.histories, (call.backend.kind, call.name, id(getattr(fn, "__code__", None)), total, size)
+    if (history := histories.get(key)) is None:
+        if len(histories) >= 1024:
+            histories.clear()
+        history = histories[key] = History()
+    async with CallGroup(call) as group:
         units = count_blocks(total, size) if size else total
-        rows = min(group.width, units)
-        kind = SharedTable if call.copies else Table
+        rows, kind = min(group.width, units), SharedTable if call.copies else Table
+        if not (size or call.progress or call.inline):
+            numbers = cost, [arg for arg in args if type(arg) in NUMBERS]
+            if blocks := history.split(numbers, rows, _WORTH_A_WORKER * kind.crowding):
+                history.note_split(
+                    await _run_split(group, RangeRunner(fn, args, (total, 0, blocks, ids), None), blocks)
+                )
+                return
         table = call.host.tables.pop((kind, rows), None) or kind(rows)
         range_table.fill_table(table.cells, units)
         if call.progress:
             group.track(total, lambda: range_table.units_done(table.cells))
-        runner = RangeRunner(call.seeded(fn), args, (total, size, rows, ids), table)
+        runner, memory = RangeRunner(call.seeded(fn), args, (total, size, rows, ids), table), history.cost_model
         runners = _Runners(group, runner, table, range_table.first_cost_model(memory, cost))
         # Waking a worker costs more than a very brief call takes. One that was so last time gets help only if it lasts.
         learned = await runners.run(rows, brief=rows > 1 and memory is not None and memory.spent < _BRIEF)
     call.host.tables[kind, rows] = table
     if learned is not None:
-        if len(cost_models) >= 1024:
-            cost_models.clear()
-        cost_models[key] = learned
+        history.note_adaptive(learned, rows)
+
+
+async def _run_split(group: CallGroup, runner: RangeRunner, blocks: int) -> list[float]:
+    """Run each block of an even split as a job of its own, and return their times."""
+    body, times = group.share(runner, Mode.FROZEN), []
+
+    def on_end(part: Part) -> None:
+        if (failure := part.failure) is not None:
+            group.fail(failure)
+            return
+        times.append(part.value)
+        if len(times) == blocks:
+            group.wake()
+
+    for block in range(blocks):
+        group.add(body, (block,), on_end)
+    await group.changed()
+    if group.failure is not None:
+        raise group.failure
+    return times
 
 
 async def _run_in_turn(

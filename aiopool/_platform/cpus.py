@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 
 from .system import LINUX, POSIX, cgroups, libc, read_text
 
@@ -90,12 +90,18 @@ if LINUX:
     current_cpu: Callable[[], int] = ctypes.PyDLL(None).sched_getcpu  # PyDLL keeps the GIL.
 
 
-def move_away(taken: Collection[int]) -> None:
-    """Move the calling thread to a CPU that it may use and that is not among these, without pinning it there."""
+def calls_are_filtered() -> bool:
+    """Return whether there is a seccomp filter, which may answer a tuning call by killing the process."""
+    return "Seccomp:\t2" in read_text("/proc/self/status")
+
+
+def move_thread(choose: Callable[[set[int]], set[int]]) -> None:
+    """Move the calling thread to one of the CPUs that ``choose`` picks among those it may use, without pinning it."""
     allowed = os.sched_getaffinity(0)
-    if free := allowed.difference(taken):
-        os.sched_setaffinity(0, free)
-        os.sched_setaffinity(0, allowed)
+    if chosen := choose(allowed):
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, chosen)
+            os.sched_setaffinity(0, allowed)
 
 
 def has_gil() -> bool:

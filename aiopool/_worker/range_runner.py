@@ -14,7 +14,7 @@ from .._pickling import functions, reducers
 from .._pickling.pack_state import PackState
 from .._shm import heap, segments
 from .._shm.segments import Lease
-from . import bodies, context, forks
+from . import blas, bodies, context, forks
 
 _LEAST_TURN = 0.001  # Seconds that a runner keeps its worker, so that yielding never costs more than the work.
 _WORTH_MOVING = 0.001  # Seconds for a whole call: twenty times what it costs to move a thread.
@@ -29,7 +29,7 @@ Plan = tuple[int, int, int, int]
 
 
 class Table:
-    """The cells of `ranges`, and their lock, for threads."""
+    """The cells of a `range_table`, and their lock, for threads."""
 
     # numpy lets go of the GIL for each operation, and a thread that then finds it taken has to sleep.
     crowding = 4 if _platform.has_gil() else 1
@@ -59,21 +59,41 @@ class SharedTable(Table):
 
 
 class RangeRunner:
-    """One call's body, arguments and table."""
+    """One call's body, arguments and table. Without a table, each of its jobs is one block of an even split."""
 
-    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], plan: Plan, table: Table) -> None:
+    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], plan: Plan, table: Table | None) -> None:
         self._fn, self._args, self._plan, self._table = fn, args, plan, table
 
-    def __call__(self, cost_model: Any) -> tuple[bool, Any, list[float]]:
+    def __call__(self, start: Any) -> Any:
+        """Take a turn, from a cost model or else for a block's number."""
+        worker, rows, ids = context.worker(), *self._plan[2:]
+        args = (worker.index % ids, *self._args) if ids else self._args
+        beside_others = rows > 1 and worker.page is None  # A worker process has a limit of its own.
+        try:
+            if beside_others:
+                blas.limit(rows)
+            return self._run_block(start, args) if self._table is None else self._claim(self._table, start, args)
+        finally:
+            if beside_others:
+                blas.restore()
+
+    def _run_block(self, block: int, args: tuple[Any, ...]) -> float:
+        """Returns the time taken."""
+        total, _, rows, _ = self._plan
+        began = perf_counter()
+        if (value := self._fn(total * block // rows, total * (block + 1) // rows, *args)) is not None:
+            bodies.complete(value)
+        return perf_counter() - began
+
+    def _claim(self, table: Table, cost_model: Any, args: tuple[Any, ...]) -> tuple[bool, Any, list[float]]:
         """Run blocks until none is left or other work waits. Returns whether to go on, its model and its steals."""
-        total, block_size, rows, ids = self._plan
-        worker, depth = context.worker(), forks.depth
+        total, block_size, rows, _ = self._plan
+        fn, worker, depth = self._fn, context.worker(), forks.depth
         row = worker.index % rows
-        fn, args = self._fn, (worker.index % ids, *self._args) if ids else self._args
-        sizer = range_table.Sizer(cost_model, total // rows, self._table.crowding)
-        cells, lock, unlock, claim = self._table.cells, self._table.lock, self._table.unlock, range_table.claim
+        sizer = range_table.Sizer(cost_model, total // rows, table.crowding)
+        cells, lock, unlock, claim = table.cells, table.lock, table.unlock, range_table.claim
         steals: list[float] = []
-        done, cpus, moves = 0, self._table.cpus, _MOST_MOVES
+        done, cpus, moves = 0, table.cpus, _MOST_MOVES
         began = now = perf_counter()
         while True:
             leaving = worker.cancelled() or (now - began > _LEAST_TURN and worker.wanted())
@@ -95,7 +115,7 @@ class RangeRunner:
                 # leaves another idle for ten milliseconds or more.
                 cpus[row] = -1
                 if _platform.current_cpu() in cpus:
-                    _platform.move_away(cpus)
+                    _platform.move_thread(lambda allowed: allowed.difference(cpus))
                     moves -= 1
                 cpus[row] = _platform.current_cpu()
             worker.rng, before = None, perf_counter()
@@ -121,13 +141,14 @@ def _shared_table(rows: int, key: int) -> SharedTable:
 
 
 def _join(fn: Any, args: tuple[Any, ...], plan: Plan, key: int) -> RangeRunner:
-    return RangeRunner(functions.at_address(fn) if type(fn) is str else fn, args, plan, _shared_table(plan[2], key))
+    table = _shared_table(plan[2], key) if key else None
+    return RangeRunner(functions.at_address(fn) if type(fn) is str else fn, args, plan, table)
 
 
 def _reduce(runner: Any, packing: PackState) -> Any:
     # Each function or class in a pickle costs as much as a whole block, so this names only one.
     fn = reducers.address_for_job(runner._fn) or runner._fn
-    return _join, (fn, runner._args, runner._plan, packing.refer(runner._table.lease))
+    return _join, (fn, runner._args, runner._plan, runner._table and packing.refer(runner._table.lease))
 
 
 reducers.teach(RangeRunner, _reduce)

@@ -3,13 +3,14 @@
 from functools import partial
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 import aiopool
 
 from . import workloads
 from .arrays import floats, same_array
-from .harness import BACKENDS, Row, Skip, benchmark
-from .peers import in_chunks, installed, open_peers, our_pool
+from .harness import BACKENDS, Row, benchmark
+from .peers import in_chunks, open_peers, our_pool
 
 TARGETS = {64: 2, 256: 1.3, 512: 1, 1024: 1}  # On threads, by the grid's side.
 
@@ -42,10 +43,6 @@ async def stencil(bench, backend):
 
 @benchmark
 async def matrix_product(bench):
-    if not installed("threadpoolctl"):
-        raise Skip("needs threadpoolctl")
-    from threadpoolctl import threadpool_limits
-
     rows, weights = floats(8 * 256 * bench.size(40_000, 100)).reshape(-1, 256), floats(8 * 256**2).reshape(256, 256)
     expected = rows @ weights
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable
 from contextvars import Context
 
@@ -100,11 +99,10 @@ class ResultPipes:
                 self.watch(process, self._supervisor.watchlist)
 
     def collect(self, mailbox: LoopMailbox) -> bool:
-        """For `LoopMailbox.stay_awake`: read the latest batch's results, and return whether there were any."""
-        if (process := self._latest) is None or process.page[ANSWERED] < process.serial:
-            os.sched_yield()  # The worker may be waiting for this very CPU.
-            return process is None or process.slot.job is None
-        return self.read(process, mailbox)
+        """For `LoopMailbox.stay_awake`: read the latest batch's results, and return whether any has come."""
+        if (process := self._latest) is None or process.slot.job is None:
+            return True
+        return process.page[ANSWERED] >= process.serial and self.read(process, mailbox)
 
     def _on_readable(self, reader: _Reader) -> None:
         """Runs on a loop, without the lock."""
