@@ -29,7 +29,7 @@ from .stalls import LONG_JOB, StallWatch
 from .worker_thread import WorkerThread
 
 _SPIN = 100e-6  # Seconds that a worker stays awake for its next job.
-_BRIEF = 200e-6  # Seconds. A longer job loses more to a loop that competes for the GIL than a wake-up takes.
+_BRIEF = 200e-6  # Seconds. Beside a job or a wait that is longer, a wake-up hardly counts.
 _stack_size_lock = _locks.new()  # The size is a setting of the whole process.
 
 Outcome = tuple[Any, BaseException | None]
@@ -42,10 +42,11 @@ class ThreadBackend(Backend):
         self._config, self._originals, self._dispatcher = config, originals, dispatcher
         self.workers = [WorkerThread(slot, owner) for slot in dispatcher.slots]
         self._stalls = StallWatch()
+        self._has_gil = _platform.has_gil()
         self._may_spin = self.kind == "thread" and config["low_latency"] is not False
         # Under the GIL, a spinning thread gets in the loop's way. It pays only while brief jobs follow each other.
-        self._always_spins = config["low_latency"] or (self._may_spin and not _platform.has_gil())
-        self._joins_caller = _platform.LINUX and _platform.has_gil() and not _platform.calls_are_filtered()
+        self._always_spins = config["low_latency"] or (self._may_spin and not self._has_gil)
+        self._joins_caller = _platform.LINUX and self._has_gil and not _platform.calls_are_filtered()
         self._run: Callable[[WorkerThread, Job], Outcome] | None = None  # How to run a job, if not by calling it.
         self._callables: dict[int, Callable[..., Any]] = {}  # Under `force_serialization`, shared by all threads.
         if config["force_serialization"]:
@@ -140,22 +141,28 @@ class ThreadBackend(Backend):
 
     def _wait(self, worker: WorkerThread, took: float) -> Job | None:
         """Return a worker's next job once it has one, or None if the pool has closed. Its last took that long."""
-        dispatcher, wakeup, since = self._dispatcher, worker.wakeup, worker.started
-        worker.awake, worker.brief = False, took < _BRIEF and self._may_spin
-        if dispatcher.closed and wakeup.locked():
+        worker.awake, brief, since = False, took < _BRIEF and self._may_spin, worker.started
+        if self._dispatcher.closed and worker.wakeup.locked():
             return None
-        if self._always_spins or (worker.brief and worker.waited < _SPIN):
-            # Only the first idle worker, which is the likeliest to be called, takes a CPU from the loop.
-            before = worker.slot.bit - 1
+        if self._always_spins or (brief and worker.waited < _BRIEF):
             # Threads on two CPUs keep finding the GIL taken, and must then sleep. On one CPU they take turns.
-            if self._joins_caller and worker.brief and worker.caller_cpu != _platform.current_cpu():
-                _platform.move_thread({worker.caller_cpu}.intersection)
-            while wakeup.locked() and not dispatcher.scheduler.idle & before and perf_counter() - since < _SPIN:
-                _platform.pause()
-        wakeup.acquire()
+            if self._joins_caller and brief and worker.caller_cpu != _platform.current_cpu():
+                with _platform.pinned({worker.caller_cpu}.intersection):
+                    self._spin(worker, brief)
+            else:
+                self._spin(worker, brief)
+        worker.wakeup.acquire()
         worker.started = perf_counter()
         worker.waited, worker.awake = worker.started - since, True
         return worker.slot.job
+
+    def _spin(self, worker: WorkerThread, brief: bool) -> None:
+        """Only the first idle worker, which is the likeliest to be called, takes a CPU from the loop."""
+        scheduler, before, until = self._dispatcher.scheduler, worker.slot.bit - 1, perf_counter() + _SPIN
+        worker.spins_on = _platform.current_cpu() if brief else None
+        while worker.wakeup.locked() and not scheduler.idle & before and perf_counter() < until:
+            _platform.pause()
+        worker.spins_on = None
 
     def _run_on_copies(self, worker: WorkerThread, job: Job) -> Outcome:
         """Send a job and its outcome through the encoding of the process backend."""
@@ -178,10 +185,9 @@ class ThreadBackend(Backend):
         if self._stalls.resting:
             self._stalls.wake(job)
         worker.wakeup.release()
-        if worker.brief:
+        cpu = worker.caller_cpu = _platform.current_cpu()
+        if worker.spins_on is not None and (worker.spins_on == cpu or not self._has_gil):
             mailbox_of(job).stay_awake(_BRIEF)
-            if self._joins_caller:
-                worker.caller_cpu = _platform.current_cpu()
 
     def running(self, slot: WorkerSlot, now: float) -> tuple[Job, float] | None:
         job, worker = slot.job, self.workers[slot.index]  # The job first: its thread writes them the other way round.

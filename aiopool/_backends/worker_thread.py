@@ -18,9 +18,9 @@ class WorkerThread(context.Worker):
         self.awake = False
         self.started = 0.0  # When its job began, or else when the last one ended.
         self.waited = math.inf  # Seconds that it last waited for a job.
-        self.brief = False  # It is idle after a brief job, so a loop should stay awake for its next.
+        self.spins_on: int | None = None  # Its CPU, while it spins after a brief job.
         self.asked_to_yield = False
-        self.caller_cpu = -1  # Where the thread that last sent it a brief job was running.
+        self.caller_cpu = -1  # Where the thread that last sent it a job was running.
         # Held: there is nothing for the thread, which sleeps by waiting for this lock.
         # Free: the slot has a new job, or the pool has closed. The thread takes it as it wakes, so it is held again.
         # It is released only under the dispatcher's lock, and so never twice.

@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from .system import LINUX, POSIX, cgroups, libc, read_text
 
@@ -86,8 +86,7 @@ def stop_openmp_threads() -> None:
             ctypes.CDLL(path, os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
-if LINUX:
-    current_cpu: Callable[[], int] = ctypes.PyDLL(None).sched_getcpu  # PyDLL keeps the GIL.
+current_cpu: Callable[[], int] = ctypes.PyDLL(None).sched_getcpu if LINUX else lambda: 0  # PyDLL keeps the GIL.
 
 
 def calls_are_filtered() -> bool:
@@ -95,12 +94,16 @@ def calls_are_filtered() -> bool:
     return "Seccomp:\t2" in read_text("/proc/self/status")
 
 
-def move_thread(choose: Callable[[set[int]], set[int]]) -> None:
-    """Move the calling thread to one of the CPUs that ``choose`` picks among those it may use, without pinning it."""
+@contextlib.contextmanager
+def pinned(choose: Callable[[set[int]], set[int]]) -> Iterator[None]:
+    """Keep the calling thread on the CPUs that ``choose`` picks among those it may use, if any. Only a hint."""
     allowed = os.sched_getaffinity(0)
-    if chosen := choose(allowed):
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, choose(allowed))
+    try:
+        yield
+    finally:
         with contextlib.suppress(OSError):
-            os.sched_setaffinity(0, chosen)
             os.sched_setaffinity(0, allowed)
 
 

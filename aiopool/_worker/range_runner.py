@@ -115,8 +115,8 @@ class RangeRunner:
                 # leaves another idle for ten milliseconds or more.
                 cpus[row] = -1
                 if _platform.current_cpu() in cpus:
-                    _platform.move_thread(lambda allowed: allowed.difference(cpus))
-                    moves -= 1
+                    with _platform.pinned(lambda allowed: allowed.difference(cpus)):
+                        moves -= 1
                 cpus[row] = _platform.current_cpu()
             worker.rng, before = None, perf_counter()
             try:
