@@ -29,7 +29,7 @@ from .stalls import LONG_JOB, StallWatch
 from .worker_thread import WorkerThread
 
 _SPIN = 100e-6  # Seconds that a worker stays awake for its next job.
-_BRIEF = 200e-6  # Seconds. Beside a job or a wait that is longer, a wake-up hardly counts.
+_BRIEF = 150e-6  # Seconds. Beside a job or a wait that is longer, a wake-up hardly counts.
 _stack_size_lock = _locks.new()  # The size is a setting of the whole process.
 
 Outcome = tuple[Any, BaseException | None]
@@ -42,6 +42,7 @@ class ThreadBackend(Backend):
         self._config, self._originals, self._dispatcher = config, originals, dispatcher
         self.workers = [WorkerThread(slot, owner) for slot in dispatcher.slots]
         self._stalls = StallWatch()
+        self._latest: tuple[object, object] = None, None  # The last two workers that were woken.
         self._has_gil = _platform.has_gil()
         self._may_spin = self.kind == "thread" and config["low_latency"] is not False
         # Under the GIL, a spinning thread gets in the loop's way. It pays only while brief jobs follow each other.
@@ -141,10 +142,11 @@ class ThreadBackend(Backend):
 
     def _wait(self, worker: WorkerThread, took: float) -> Job | None:
         """Return a worker's next job once it has one, or None if the pool has closed. Its last took that long."""
-        worker.awake, brief, since = False, took < _BRIEF and self._may_spin, worker.started
+        worker.awake, since = False, worker.started
+        brief = took < _BRIEF and self._may_spin and self._latest == (worker, worker)
         if self._dispatcher.closed and worker.wakeup.locked():
             return None
-        if self._always_spins or (brief and worker.waited < _BRIEF):
+        if self._always_spins or (brief and worker.waited < 2 * _SPIN):
             # Threads on two CPUs keep finding the GIL taken, and must then sleep. On one CPU they take turns.
             if self._joins_caller and brief and worker.caller_cpu != _platform.current_cpu():
                 with _platform.pinned({worker.caller_cpu}.intersection):
@@ -185,6 +187,7 @@ class ThreadBackend(Backend):
         if self._stalls.resting:
             self._stalls.wake(job)
         worker.wakeup.release()
+        self._latest = self._latest[1], worker
         cpu = worker.caller_cpu = _platform.current_cpu()
         if worker.spins_on is not None and (worker.spins_on == cpu or not self._has_gil):
             mailbox_of(job).stay_awake(_BRIEF)

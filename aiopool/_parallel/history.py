@@ -7,6 +7,7 @@ import math
 from .._core.range_table import CostModel
 
 _LONGEST_BLOCK = 0.004  # Seconds. A call with more work than this for each worker always adapts its blocks.
+_WORTH_A_WORKER = 250e-6  # Seconds of work that pay for waking one more worker, and for sharing the GIL with it.
 _SAVING = 50e-6  # Seconds: the least that a call saves by not adapting.
 _MOST_CREDIT = 0.01  # Seconds. It covers a worker that is descheduled now and then.
 
@@ -25,14 +26,14 @@ class History:
         self._numbers: object = None  # Those among the last call's arguments.
         self._numbers_vary = False
 
-    def split(self, numbers: object, workers: int, worth_a_worker: float) -> int:
+    def split(self, numbers: object, workers: int) -> int:
         """Return the number of equal blocks for the next call, or 0 if it should adapt them."""
         varied, self._numbers_vary = self._numbers_vary, numbers != self._numbers
         self._numbers = numbers
         # A step counter changes every time. A number that changes out of the blue may well set the cost.
         if self._credit < 0 or self._work > _LONGEST_BLOCK * workers or (self._numbers_vary and not varied):
             return 0
-        return min(1 + int(self._work / worth_a_worker), workers)
+        return min(1 + int(self._work / _WORTH_A_WORKER), workers)
 
     def note_adaptive(self, cost_model: CostModel, runners: int) -> None:
         self.cost_model, self._work = cost_model, cost_model.spent * runners

@@ -31,7 +31,6 @@ _FIXED_BLOCK_SIZE = 1 << 17  # Larger blocks leave the cache, so a very long ran
 _MOST_FIXED_BLOCKS = 4096  # up to this many.
 _BLOCKS_PER_BORROWED_WORKER = 8
 _BRIEF = 60e-6  # Seconds: about what it costs to wake a worker and hear back from it.
-_WORTH_A_WORKER = 100e-6  # Seconds of work in an even split that pay for one more block, if there is no GIL to share.
 _ALONE_FOR = 0.001  # Seconds: the resolution of uvloop's timers.
 
 
@@ -144,7 +143,7 @@ async def _run_on_table(
         rows, kind = min(group.width, units), SharedTable if call.copies else Table
         if not (size or call.progress or call.inline):
             numbers = cost, [arg for arg in args if type(arg) in NUMBERS]
-            if blocks := history.split(numbers, rows, _WORTH_A_WORKER * kind.crowding):
+            if blocks := history.split(numbers, rows):
                 history.note_split(
                     await _run_split(group, RangeRunner(fn, args, (total, 0, blocks, ids), None), blocks)
                 )
