@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import math
 from collections.abc import Container, Iterable
 from contextvars import ContextVar
@@ -11,6 +12,7 @@ from typing import Any
 
 from .._core.jobs import Job, label
 from .._env import call_settings
+from .._imports import late
 from .._pickling import codec, reducers
 from .._pickling.exceptions import Raised
 from .._pickling.pack_state import Amend, PackState, Payload
@@ -20,6 +22,7 @@ from .._worker.protocol import Extras, Request
 from .cached import CachedCallable
 
 _MOST_SPARES = 1024  # Slots lent for one result.
+_SMALL = 4096  # Bytes of pickle: too few objects to start the collector.
 _only_numbers = codec.NUMBERS.issuperset
 
 
@@ -83,9 +86,6 @@ class BatchBuilder:
         self.requests.append((target, arguments, extras))
 
     def _pack(self, job: Job, value: object) -> Payload:
-        if (plain := codec.pack_plain(value)) is not None:
-            self.budget -= len(plain)
-            return plain
         packing = codec.pack(value, PackState(budget=self.budget, remote=self._remote, amend=self._amend))
         payload = packing.payload
         if type(payload) is bytes and not packing.writable:
@@ -120,7 +120,19 @@ def read_reply(job: Job, payload: Payload) -> tuple[Any, BaseException | None]:
     if not payload or job.stop is not None:
         return None, None
     try:
-        value = codec.unpack(payload)
+        value = codec.unpack(payload) if type(payload) is bytes and len(payload) < _SMALL else _unpack_large(payload)
     except BaseException as problem:
         return None, codec.failure(f"unpickle the result of {label(job)}", problem)
     return (None, value.error) if type(value) is Raised else (value, None)
+
+
+def _unpack_large(payload: Payload) -> Any:
+    """Unpack with the collector paused. It would keep visiting the new objects, of which none is garbage."""
+    with late:  # A child that was forked meanwhile would never collect.
+        collecting = gc.isenabled()
+        try:
+            gc.disable()
+            return codec.unpack(payload)
+        finally:
+            if collecting:
+                gc.enable()

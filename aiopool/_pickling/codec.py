@@ -20,7 +20,7 @@ _NAMES = pickle.STACK_GLOBAL[0]  # A pickle without this byte names no class or 
 NUMBERS = frozenset({NoneType, bool, int, float})
 
 
-class _Pickler(pickle.Pickler):
+class Pickler(pickle.Pickler):
     """Making one costs more than pickling a small value, so they are reused."""
 
     packing: PackState
@@ -49,13 +49,13 @@ class _Pickler(pickle.Pickler):
         return False
 
 
-_idle: list[_Pickler] = []
+_idle: list[Pickler] = []
 _reducers = reducers.chosen
 
 
 def _reduce_raised(raised: exceptions.Raised, packing: PackState) -> Any:
     def dumps(value: object) -> bytes:
-        pickler = _Pickler(out_of_band=False)
+        pickler = Pickler(out_of_band=False)
         pickler.packing = packing
         pickler.dump(value)
         return b"".join(pickler.parts)
@@ -79,19 +79,9 @@ def write(lease: Lease, offset: int, data: Any) -> int:
     return offset + view.nbytes
 
 
-def pack_plain(value: Any) -> bytes | None:
-    """Return the pickle of a number, a short string or a short tuple of such, in a fifth of `pack`'s time."""
-    return pickle.dumps(value, 5) if type(value) in NUMBERS or _is_plain(value) else None
-
-
-def _is_plain(value: Any, depth: int = 2) -> bool:
-    kind = type(value)
-    if kind is not tuple or len(value) > 8 or not depth:
-        return (kind is str or kind is bytes) and len(value) < 2048
-    for item in value:  # noqa: SIM110 (`all` over a generator takes twice as long)
-        if type(item) not in NUMBERS and not _is_plain(item, depth - 1):
-            return False
-    return True
+def pack_reply(value: object) -> Payload:
+    """Pack a result in a worker process, whose pool holds the shared memory that it takes."""
+    return pickle.dumps(value, 5) if type(value) in NUMBERS else pack(value, PackState(reply=True)).payload
 
 
 def pack(value: object, packing: PackState, limit: int = PIPE_LIMIT) -> PackState:
@@ -103,7 +93,7 @@ def pack(value: object, packing: PackState, limit: int = PIPE_LIMIT) -> PackStat
     try:
         pickler = _idle.pop()
     except IndexError:
-        pickler = _Pickler()
+        pickler = Pickler()
     pickler.packing, parts = packing, pickler.parts
     try:
         try:
@@ -133,7 +123,7 @@ def pack(value: object, packing: PackState, limit: int = PIPE_LIMIT) -> PackStat
 def _blame_class(problem: Exception, packing: PackState) -> None:
     """Raise an error that names the copied class that has this problem, if one has. Pickle does not say."""
     for cls in reversed(followups.copied(packing).classes):
-        pickler = _Pickler()
+        pickler = Pickler()
         pickler.packing = PackState(
             packing.mode, budget=packing.budget, reply=packing.reply, remote=packing.remote, amend=packing.amend
         )

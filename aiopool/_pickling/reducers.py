@@ -48,6 +48,8 @@ def _reduce_class(cls: type, packing: PackState) -> Any:
 
 
 def _reduce_cached(wrapper: Any, packing: PackState) -> Any:
+    if wrapper is functions.at_address:  # Every function in a pickle brings it.
+        return NotImplemented
     if heap.local.shared and not packing.reply:
         shared_globals.check_cache(wrapper)
     return caches.reduce_cached(wrapper, packing)

@@ -17,7 +17,7 @@ from .._pickling.exceptions import Raised
 from . import context, forks
 from .bodies import settle
 from .protocol import ITEM
-from .records import ATOMS, CHUNK_BYTES, UNFIT, Journal, only_atoms, open_records, record
+from .records import ATOMS, CHUNK_BYTES, UNFIT, Journal, only_atoms, open_records, recorders
 
 _UNCOUNTED = ATOMS - {bytes}  # Results that cannot be large without taking time to make.
 
@@ -75,6 +75,7 @@ def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: J
     star, go_on, seconds, copies, remote, name = terms
     results: list[Any] = []
     failed = full = False
+    record = next(ways := recorders(journal is not None, remote))
     packed = 0  # How many results there are up to the last that is packed.
     # The deadline limits how much memory results can fill. But untouched zeros take no time to make, so count too.
     room, ndarray = CHUNK_BYTES, getattr(sys.modules.get("numpy"), "ndarray", None)
@@ -119,15 +120,17 @@ def run_items(fn: Callable[..., Any], terms: Terms, items: list[Any], journal: J
             if failed and not go_on:
                 break
             if copies and len(results) < len(items):
-                if full := (value := record(value, journal is not None, remote)) is UNFIT:
+                while (entry := record(value)) is None:
+                    record = next(ways)
+                if full := entry is UNFIT:
                     break
-                results[-1] = value
-                if type(value) is tuple:
-                    packed = len(results)
-                    if (room := room - codec.pickle_length(value[1])) <= 0:
+                results[-1] = entry
+                if type(entry) is tuple:
+                    packed, data = len(results), entry[1]
+                    if (room := room - (len(data) if type(data) is bytes else codec.pickle_length(data[0]))) <= 0:
                         break
         reply = results, failed, full or (journal is not None and journal.full), perf_counter() - began
         return _Sealed(reply, packed, name) if packed else reply
     finally:
         # An error's traceback holds this frame, and would keep them alive in a cycle.
-        results = items = journal = value = reply = None  # type: ignore[assignment]
+        results = items = journal = value = entry = reply = record = None  # type: ignore[assignment]

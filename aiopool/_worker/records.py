@@ -1,20 +1,23 @@
 """Keeps a chunk's results as they were when each item ended, since the next item may fill the same buffer again.
 
 A record is a value that cannot change any more, or a tuple of ``...`` and a packed value, which can fail by itself.
+That is a pickle of a `series`, or else a tuple of one payload, followed by its leases.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import marshal
 import math
 import numbers
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import NoneType
 from typing import Any, Self
 
-from .._pickling import codec
+from .._imports import late
+from .._pickling import codec, series
 from .._pickling.exceptions import Raised
 from .._pickling.pack_state import SLOT_THRESHOLD, PackState
 from .._shm import heap
@@ -30,22 +33,35 @@ _MARKS_BYTES = 4 * LARGEST_CHUNK
 _JOURNAL_BYTES = 128 << 10  # The caller's loop reads it whole, so it is less than a loop may copy.
 
 
-def record(value: Any, journaled: bool, remote: bool) -> Any:
-    """Return the record of a result that is neither an atom nor a tuple of them, or `UNFIT`."""
+def recorders(journaled: bool, remote: bool) -> Iterator[Callable[[Any], Any]]:
+    """Yield ways to record a result that is neither an atom nor a tuple of them, cheapest first.
+
+    One that cannot do it returns None. The next then takes over for the rest of the chunk, as results tend to be alike.
+    """
+    yield _copy_flat if journaled else _copy
+    yield series.Writer(remote).dumps
+    yield functools.partial(_pack, journaled, remote)
+
+
+def _copy_flat(value: Any) -> Any:
     kind = type(value)
-    if (kind is list or kind is dict) and only_atoms(map(type, value)):
-        if kind is list or only_atoms(map(type, value.values())):
-            return value.copy()
-    elif journaled:  # It can only hold the above, and bytes.
-        pass
-    elif kind is getattr(sys.modules.get("numpy"), "ndarray", None):
-        if value.base is None and value.nbytes < SLOT_THRESHOLD and not value.dtype.hasobject:
-            return value.copy("K")
-    elif issubclass(kind, tuple):
-        if not kind.__dictoffset__ and only_atoms(map(type, value)):  # A named tuple.
-            return value
-    elif issubclass(kind, numbers.Number):
-        return value
+    flat = (kind is list or (kind is dict and only_atoms(map(type, value.values())))) and only_atoms(map(type, value))
+    return value.copy() if flat else None
+
+
+def _copy(value: Any) -> Any:
+    """A journal cannot hold these."""
+    if (kind := type(value)) is dict or kind is list:
+        return _copy_flat(value)
+    if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+        small = value.base is None and value.nbytes < SLOT_THRESHOLD and not value.dtype.hasobject
+        return value.copy("K") if small else None
+    if issubclass(kind, tuple):  # A named tuple.
+        return value if not kind.__dictoffset__ and only_atoms(map(type, value)) else None
+    return value if issubclass(kind, numbers.Number) else None
+
+
+def _pack(journaled: bool, remote: bool, value: Any) -> Any:
     packing = PackState(reply=True, remote=remote, budget=SLOT_THRESHOLD - 1 if journaled else math.inf)
     try:
         codec.pack(value, packing, sys.maxsize)  # The reply's length has to show how much there is to unpickle.
@@ -53,19 +69,20 @@ def record(value: Any, journaled: bool, remote: bool) -> Any:
         raise
     except BaseException:  # It goes in the reply as it is, which reports the problem if it was anything but its size.
         return UNFIT
-    return UNFIT if journaled and packing.leases else (..., packing.payload, *packing.leases.values())
+    return UNFIT if journaled and packing.leases else (..., (packing.payload,), *packing.leases.values())
 
 
 def open_records(records: list[Any], name: str) -> list[Any]:
-    """Return the results that records stand for."""
-
-    def unpack(entry: Any) -> Any:
-        try:
-            return codec.unpack(entry[1])
-        except BaseException as problem:
-            return Raised(codec.failure(f"unpickle the result of {name}", problem))
-
-    return [unpack(entry) if type(entry) is tuple and entry and entry[0] is ... else entry for entry in records]
+    """Replace records by the results that they stand for."""
+    loads = series.Reader().loads
+    with late:  # Pickle imports what it names.
+        for index, entry in enumerate(records):
+            if type(entry) is tuple and entry and entry[0] is ...:
+                try:
+                    records[index] = loads(entry) if type(entry[1]) is bytes else codec.unpack(entry[1][0])
+                except BaseException as problem:
+                    records[index] = Raised(codec.failure(f"unpickle the result of {name}", problem))
+    return records
 
 
 class Journal:

@@ -23,7 +23,7 @@ from .. import _platform
 from .._env import call_settings
 from .._env.caller_env import CallerEnv
 from .._pickling import codec, copies, generators, guards, modules
-from .._pickling.pack_state import PackState, Payload
+from .._pickling.pack_state import Payload
 from .._shm import heap, segments
 from . import bodies, context, forks, importlib_bootstrap, own_globals, protocol, signals
 from .channel import Channel
@@ -171,7 +171,7 @@ class ProcessWorker(context.Worker):
         if news is not None:
             importlib_bootstrap.learn(news[1])
             self._job_env.adopt(CallerEnv(*codec.unpack(news[0])))
-        succeeded, payload, end = execute(self, self._context.copy(), request, _pack)
+        succeeded, payload, end = execute(self, self._context.copy(), request, codec.pack_reply)
         if signals.undo:
             signals.restore()
         if own_globals.lent:
@@ -197,10 +197,6 @@ class ProcessWorker(context.Worker):
         page[ANSWERED] = serial
         self.spares = ()
         return more
-
-
-def _pack(value: object) -> Payload:
-    return codec.pack_plain(value) or codec.pack(value, PackState(reply=True)).payload
 
 
 def _memory_in_use() -> int:

@@ -82,7 +82,7 @@ async def group_by(bench):
         require(pd.concat(parts).equals(serial), "another frame")
 
     work = workloads.daily_margin, shops, check, (1, 8)
-    yield await race_maps(bench, "a pandas group-by over 2M rows", "process", *work)
+    yield await race_maps(bench, "a pandas group-by over 2M rows", "thread", *work)
 
 
 @benchmark

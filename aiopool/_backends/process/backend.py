@@ -41,11 +41,12 @@ _STUCK_TICKS = 50  # For which a worker may stay outside a job that it has been 
 class _Reply:
     """A job's answer, from when it is read until it is unpacked."""
 
-    __slots__ = ("end", "job", "leases", "payload", "start")
+    __slots__ = ("end", "finished", "job", "leases", "payload", "start")
 
     def __init__(self, job: Job, payload: Payload, start: float, end: float) -> None:
         self.job, self.payload, self.start, self.end = job, payload, start, end
         self.leases: object = None  # Keeps the payload's shared memory in place.
+        self.finished = False  # A runner's is unpacked as soon as it is read.
 
 
 class ProcessBackend(Backend):
@@ -279,7 +280,8 @@ class ProcessBackend(Backend):
         if sizes and not own:  # Only the first job of a batch is lent slots for its result.
             self._result_sizes[stats], stats.cost = sizes, math.inf
         else:
-            self._result_sizes.pop(stats, None)
+            if self._result_sizes:
+                self._result_sizes.pop(stats, None)
             stats.observe(end - start)
         if type(job.fn) is CachedCallable and job.fn.keep:
             self._workers.loader.note_reply(process, job.fn, succeeded and job.stop is None)
@@ -289,7 +291,7 @@ class ProcessBackend(Backend):
         if job.spec.runner and succeeded:  # If it has yielded, it must be queued before its worker chooses again.
             if not dispatcher.finish(slot, job, *read_reply(job, reply.payload), start, end):
                 return None
-            reply.payload = None  # type: ignore[assignment]
+            reply.finished = True
         process.jobs_done += not own
         if process.jobs_done == self._most_jobs:
             process.obsolete = "it has reached max_jobs_per_worker"
@@ -297,19 +299,21 @@ class ProcessBackend(Backend):
 
     def _deliver(self, batch: tuple[WorkerSlot, list[_Reply], LoopMailbox | None], budget: float = LOOP_BUDGET) -> None:
         slot, replies, here = batch
+        unpacked = []
         for reply in replies:
-            job = reply.job
             if reply.leases and codec.pickle_length(reply.payload) > budget:
                 self._copy_threads.run(functools.partial(self._deliver, (slot, [reply], None), math.inf))
-                continue
-            if reply.payload is not None:
-                value, error = read_reply(job, reply.payload)
-                with self._lock:
-                    self._dispatcher.finish(slot, job, value, error, reply.start, reply.end)
-            if job.queue.owner is here:
-                job.deliver()
             else:
-                post(job)
+                unpacked.append((reply, None if reply.finished else read_reply(reply.job, reply.payload)))
+        with self._lock:
+            for reply, outcome in unpacked:
+                if outcome is not None:
+                    self._dispatcher.finish(slot, reply.job, outcome[0], outcome[1], reply.start, reply.end)
+        for reply, _ in unpacked:
+            if reply.job.queue.owner is here:
+                reply.job.deliver()
+            else:
+                post(reply.job)
 
     # The workers' lives
 
