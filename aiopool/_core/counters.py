@@ -93,8 +93,9 @@ class WorkerStats:
         stats.run_time += end - start
         if stolen := not job.queue.own & self._bit:
             self.steals += 1
-        for timeline in self.timelines:
-            timeline.append(Span(self._name, stats.name, start, end, stolen))
+        if self.timelines:  # Quicker than looping over none.
+            for timeline in self.timelines:
+                timeline.append(Span(self._name, stats.name, start, end, stolen))
 
     def count_steals(self, times: list[float]) -> None:
         """Count the ranges that a runner took from other runners."""

@@ -127,7 +127,7 @@ class Dispatcher:
         spec, scheduler = job.spec, self.scheduler
         if spec.plain and not (scheduler.idle or self._runners):  # There is nothing to decide, so no need for the lock.
             queue = job.queue = mailbox.main
-            job.enter()
+            spec.waiting.add(job)
             queue.jobs.append(job)
             if not queue.listed:
                 with self.lock:
@@ -144,13 +144,13 @@ class Dispatcher:
                 group.parts.add(job)
                 group.expires = min(group.expires, job.queued_at + group.queue_timeout)
             if group is not None and group.stop is not None:
-                job.enter()
+                spec.waiting.add(job)
                 self._drop(job, group.stop)
             elif not queue.listed and (worker := scheduler.place(queue)) is not None:
                 job.start(worker)
                 self._send(self.slots[worker], job, job.queued_at)
             else:
-                job.enter()
+                spec.waiting.add(job)
                 self._push(job)
                 if spec.queue_timeout is not None:
                     self._deadlines.add(job, spec.queue_timeout)
@@ -188,7 +188,7 @@ class Dispatcher:
         job = Part(on_end)
         job.prepare(fn, args, self._system_spec, Context())
         job.queue = self.mailboxes[None].main
-        job.enter()
+        job.spec.waiting.add(job)
         slot.system_jobs.append(job)
         if idle := bool(self.scheduler.idle & slot.bit):
             self.scheduler.withdraw(slot.index)

@@ -1,10 +1,9 @@
 """A job and its states. Only the methods of `Job` change a job's state.
 
-NEW ──enter──▶ QUEUED ──claim──────────────────────▶ RUNNING ──finish──▶ ENDED
- │              │ │ └───reserve──▶ BATCHED ──start──▶ ▲ │                  ▲
- └──start───────│─│───────────────────│───────────────┘ │                  │
-                │ ◀─────────requeue───┴─────────────────┘                  │
-                └───────────drop───────────────────────────────────────────┘
+QUEUED ──claim, start──────────────▶ RUNNING ──finish──▶ ENDED
+ │ ▲ └───reserve──▶ BATCHED ──start──▶ ▲ │                 ▲
+ │ └─────requeue───────┴─────────────────┘                 │
+ └───────drop──────────────────────────────────────────────┘
 
 A request to stop is no state: a job that gets one goes on through these, and its caller gets the reason.
 """
@@ -25,14 +24,13 @@ from .queues import Queue
 
 
 class State(enum.Enum):
-    NEW = enum.auto()
-    QUEUED = enum.auto()
+    QUEUED = enum.auto()  # Also a new job, until the dispatcher has taken it.
     BATCHED = enum.auto()  # A worker has it behind another job. It may still be taken back.
     RUNNING = enum.auto()  # It is a worker's next or current job, or its result is on the way.
     ENDED = enum.auto()
 
 
-NEW, QUEUED, BATCHED, RUNNING, ENDED = State  # Globals are quicker to read than an enum's members.
+QUEUED, BATCHED, RUNNING, ENDED = State  # Globals are quicker to read than an enum's members.
 CANCELLED = asyncio.CancelledError()  # The reason to stop a job, when nobody is to get an error for it.
 
 
@@ -98,14 +96,8 @@ class Job:
         self.spec = spec
         self.context = context
         self.queued_at = perf_counter()
-        self.state = NEW
-        self.worker = self.stop = None
-
-    def enter(self) -> None:
-        """Begin to wait. It needs no lock, as nobody else knows the job yet."""
-        assert self.state is NEW
         self.state = QUEUED
-        self.spec.waiting.add(self)
+        self.worker = self.stop = None
 
     def claim(self, worker: int) -> bool:
         """Start a job that came out of a queue, unless it has been dropped. It needs no lock."""
@@ -123,8 +115,8 @@ class Job:
         self.state = BATCHED
 
     def start(self, worker: int) -> None:
-        """Start a job that nobody else can claim."""
-        assert self.state is NEW or self.state is BATCHED
+        """Start a job that nobody else can claim: a new one, or the next of a batch."""
+        assert self.state is QUEUED or self.state is BATCHED
         self.spec.waiting.discard(self)
         self.worker = worker
         self.state = RUNNING

@@ -20,8 +20,8 @@ from .tools import alive
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 async def test_a_signal_to_every_process_leaves_the_decision_to_the_owner(processes, gate, signum):
     job = processes.submit(gate.hold, "finished")
-    await gate.entered()
-    family = psutil.Process().children(recursive=True)
+    fork_server = psutil.Process((await gate.entered())[0]).parent()
+    family = [fork_server, *fork_server.children()]
     for process in family:
         process.send_signal(signum)
     assert await processes.schedule(abs, -1) == 1

@@ -353,7 +353,7 @@ async def test_forgotten_handle_is_released(pool, journal, copies):
 
 
 @pytest.mark.parametrize("derive", [False, True])
-async def test_handle_outlives_a_reopening(pool, journal, derive):
+async def test_handle_outlives_a_reopening(pool, journal, copies, derive):
     handle = await pool.register(Model.run, setup=lambda: Model(journal))
     await pool.aclose()
     with pytest.raises(aiopool.PoolClosed):
@@ -361,8 +361,9 @@ async def test_handle_outlives_a_reopening(pool, journal, derive):
     await pool.start()
     freed = journal.read().count("freed")
     assert await (on(handle, 1) if derive else handle)(identity, 7) == 7
+    await until(lambda: journal.read().count("made") == 3 * copies - 2)  # Threads keep theirs.
     await handle.release()
-    assert journal.read().count("freed") == freed + 1
+    await until(lambda: journal.read().count("freed") == freed + copies)
 
 
 async def test_handle_serves_other_loops(pool, make_loop):

@@ -1,0 +1,131 @@
+"""A `parallel_for` that is called again and again, and BLAS beside worker threads."""
+
+import os
+
+import numpy as np
+import pytest
+import threadpoolctl
+
+import aiopool
+from aiopool._core.range_table import CostModel
+from aiopool._parallel.history import History
+
+from ..support import until, until_cancelled
+
+
+def play(costs, numbers=lambda call: (), skewed=False, workers=2):
+    """Return the number of blocks chosen for calls with these costs, and the time that splitting lost in all."""
+    history, choices, lost = History(), [], 0.0
+    for call, cost in enumerate(costs):
+        choices.append(blocks := history.split(numbers(call), workers))
+        if blocks:
+            times = [cost] if skewed else [cost / blocks] * blocks
+            history.note_split(times)
+            lost += max(times) - cost / workers
+        else:
+            history.note_adaptive(CostModel(spent=cost / workers + 20e-6), workers)
+    return choices, lost
+
+
+@pytest.mark.parametrize(("cost", "blocks"), [(20e-6, 1), (600e-6, 3), (0.004, 8), (0.1, 0)])
+def test_a_steady_step_gets_the_workers_that_it_is_worth(cost, blocks):
+    choices, _ = play([cost] * 20, workers=8)
+    assert choices[:4] == [0] * 4
+    assert choices[10:] == [blocks] * 10
+
+
+@pytest.mark.parametrize(("costs", "skewed"), [([20e-6] * 9 + [0.1], False), ([0.004], True)])
+def test_splitting_an_irregular_body_loses_little(costs, skewed):
+    costs = costs * (20_000 // len(costs))
+    assert play(costs, skewed=skewed)[1] < 0.03 * sum(costs)
+
+
+def test_a_number_that_changes_out_of_the_blue_is_measured_and_a_counter_is_not():
+    assert play([20e-6] * 12, lambda call: [call >= 10])[0][9:] == [1, 0, 1]
+    assert play([20e-6] * 12, lambda call: [call])[0][9:] == [1, 1, 1]
+
+
+@pytest.fixture
+def always_split(monkeypatch):
+    monkeypatch.setattr(History, "split", lambda history, numbers, workers: workers)
+    monkeypatch.setattr(History, "note_split", lambda history, times: None)
+
+
+def note(start, stop, worker_id, counts, stops):
+    assert worker_id == aiopool.current_worker_id()
+    counts[start:stop] += 1
+    stops[start] = stop
+
+
+async def test_repeated_calls_cover_the_range_once_and_come_to_be_one_block(pool):
+    counts, stops, calls = aiopool.zeros(50, int), aiopool.zeros(50, int), 0
+    while stops[0] != 50:
+        await pool.parallel_for_with_worker_id(50, note, counts, stops)
+        calls += 1
+        assert counts.tolist() == [calls] * 50
+    assert pool.stats().completed == calls
+
+
+@pytest.mark.parametrize("total", [1, 2, 7])
+async def test_a_split_covers_the_range_once(pool, always_split, total):
+    counts, stops = aiopool.zeros((2, total), int)
+    await pool.parallel_for_with_worker_id(total, note, counts, stops)
+    assert counts.tolist() == [1] * total
+    assert np.count_nonzero(stops) == min(total, 2)
+
+
+async def test_a_split_raises_its_first_error_once_no_block_runs(pool, always_split, gate):
+    def body(start, stop):
+        if start:
+            until_cancelled(gate)
+        else:
+            while not gate.pids:
+                pass
+            raise KeyError("first")
+
+    with pytest.raises(KeyError, match="first"):
+        await pool.parallel_for(2, body, kill_grace=30)
+    assert len(gate.pids) == 2
+
+
+async def test_a_split_times_out(pool, always_split, gate):
+    with pytest.raises(aiopool.JobTimeout):
+        await pool.parallel_for(2, lambda start, stop: until_cancelled(gate), timeout=0.02)
+    await until(lambda: not pool.stats().running)
+
+
+async def test_a_split_loses_no_write(processes, always_split):
+    with pytest.raises(ValueError, match=r"read-only|aiopool\.share"):
+        await processes.parallel_for(4, lambda start, stop, out: np.add.at(out, [start], 1), np.zeros(4))
+
+
+def blas_threads():
+    return {library["num_threads"] for library in threadpoolctl.threadpool_info() if library["user_api"] == "blas"}
+
+
+@pytest.mark.leaves_resources
+@pytest.mark.parametrize("fails", [False, True])
+async def test_blas_shares_the_cpus_only_while_several_threads_run_blocks(make_pool, fails):
+    cpus, seen = aiopool.Pool().num_workers(), []
+
+    def body(block):
+        seen.append(blas_threads())
+        return block[:0] if fails else block
+
+    pool = await make_pool("thread", cpus + 1)
+    with threadpoolctl.threadpool_limits(3):
+        try:
+            await pool.map_blocks(body, np.ones(cpus + 1), block_size=1)
+        except ValueError:
+            assert fails
+        assert set().union(*seen) == {1}
+        assert blas_threads() == {3}
+        await pool.parallel_for(1, lambda start, stop: seen.append(blas_threads()))
+        assert seen[-1] == {3}
+
+
+async def test_brief_thread_jobs_see_every_cpu_that_the_pool_may_use(make_pool):
+    pool = await make_pool("thread")
+    assert {frozenset(await pool.schedule(os.sched_getaffinity, 0)) for _ in range(3000)} == {
+        frozenset(os.sched_getaffinity(0))
+    }
