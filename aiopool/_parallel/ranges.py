@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from .. import _checks
@@ -19,6 +20,7 @@ from .._pickling.pack_state import LOOP_BUDGET, Mode
 from .._pickling.read_only import explain_read_only
 from .._worker import bodies
 from .._worker.range_runner import RangeRunner, SharedTable, Table
+from . import blas
 from .chunks import ChunkFeeder
 from .group import WITHDRAWN, Call, CallGroup
 from .history import History
@@ -155,10 +157,17 @@ async def _run_on_table(
         runner, memory = RangeRunner(call.seeded(fn), args, (total, size, rows, ids), table), history.cost_model
         runners = _Runners(group, runner, table, range_table.first_cost_model(memory, cost))
         # Waking a worker costs more than a very brief call takes. One that was so last time gets help only if it lasts.
-        learned = await runners.run(rows, brief=rows > 1 and memory is not None and memory.spent < _BRIEF)
+        brief = rows > 1 and memory is not None and memory.spent < _BRIEF
+        with _share_cpus(call, 1 if brief else rows):
+            learned = await runners.run(rows, brief)
     call.host.tables[kind, rows] = table
     if learned is not None:
         history.note_adaptive(learned, rows)
+
+
+def _share_cpus(call: Call, workers: int) -> AbstractContextManager[None]:
+    """Worker processes have a limit of their own."""
+    return blas.shared_by(workers if call.backend.kind == "thread" else 1)
 
 
 async def _run_split(group: CallGroup, runner: RangeRunner, blocks: int) -> list[float]:
@@ -195,9 +204,10 @@ async def _run_in_turn(
     blocks = iter(range(count_blocks(total, size)))
     async with ChunkFeeder(call, body, blocks, mode=Mode.FROZEN, ordered=consume is not None) as feeder:
         feeder.group.track(total, lambda: min(feeder.done * size, total))
-        while (run := await feeder.take()) is not None:
-            if consume is not None:
-                consume(run[1])
+        with _share_cpus(call, min(feeder.group.width, count_blocks(total, size))):
+            while (run := await feeder.take()) is not None:
+                if consume is not None:
+                    consume(run[1])
 
 
 async def parallel_reduce(

@@ -14,7 +14,7 @@ from .._pickling import functions, reducers
 from .._pickling.pack_state import PackState
 from .._shm import heap, segments
 from .._shm.segments import Lease
-from . import blas, bodies, context, forks
+from . import bodies, context, forks
 
 _LEAST_TURN = 0.001  # Seconds that a runner keeps its worker, so that yielding never costs more than the work.
 _WORTH_MOVING = 0.001  # Seconds for a whole call: twenty times what it costs to move a thread.
@@ -66,16 +66,9 @@ class RangeRunner:
 
     def __call__(self, start: Any) -> Any:
         """Take a turn, from a cost model or else for a block's number."""
-        worker, rows, ids = context.worker(), *self._plan[2:]
-        args = (worker.index % ids, *self._args) if ids else self._args
-        beside_others = rows > 1 and worker.page is None  # A worker process has a limit of its own.
-        try:
-            if beside_others:
-                blas.limit(rows)
-            return self._run_block(start, args) if self._table is None else self._claim(self._table, start, args)
-        finally:
-            if beside_others:
-                blas.restore()
+        ids = self._plan[3]
+        args = (context.worker().index % ids, *self._args) if ids else self._args
+        return self._run_block(start, args) if self._table is None else self._claim(self._table, start, args)
 
     def _run_block(self, block: int, args: tuple[Any, ...]) -> float:
         """Returns the time taken."""

@@ -23,7 +23,7 @@ def play(costs, numbers=lambda call: (), skewed=False, workers=2):
             history.note_split(times)
             lost += max(times) - cost / workers
         else:
-            history.note_adaptive(CostModel(spent=cost / workers + 20e-6), workers)
+            history.note_adaptive(CostModel(spent=cost / workers + 150e-6), workers)
     return choices, lost
 
 
@@ -122,6 +122,8 @@ async def test_blas_shares_the_cpus_only_while_several_threads_run_blocks(make_p
         assert blas_threads() == {3}
         await pool.parallel_for(1, lambda start, stop: seen.append(blas_threads()))
         assert seen[-1] == {3}
+    with threadpoolctl.threadpool_limits(2):  # We have left control of the library to whoever wants it next.
+        assert blas_threads() == {2}
 
 
 async def test_brief_thread_jobs_see_every_cpu_that_the_pool_may_use(make_pool):
