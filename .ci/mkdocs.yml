@@ -16,6 +16,7 @@ plugins:
             show_root_heading: true
             show_source: false
             show_bases: false
+            unwrap_annotated: true
             heading_level: 3
             inherited_members: true
             members_order: source
@@ -26,5 +27,5 @@ nav:
   - index.md
   - tutorial.md
   - Guides: [calls.md, arrays.md, processes.md, failure.md, fastapi.md, operations.md, clusters.md, choosing.md, migrating.md]
-  - Further: [advanced.md, performance.md, architecture.md]
+  - Further: [advanced.md, performance.md, benchmarks.md, architecture.md]
   - reference.md

@@ -36,6 +36,9 @@ async def longest_pause(work):
 
 async def compare(pool, title, backend, body, *arrays):
     out = arrays[-1]
+    body(0, len(out), *arrays)  # Warm both sides, so that neither pays for its first page faults.
+    await pool.parallel_for(len(out), body, *arrays, backend=backend)
+
     began = time.perf_counter()
     body(0, len(out), *arrays)
     serial = time.perf_counter() - began

@@ -5,7 +5,11 @@ import graphlib
 import importlib.util
 from pathlib import Path
 
+import pytest
+
 import aiopool
+
+pytestmark = pytest.mark.quick
 
 ROOT = Path(aiopool.__file__).parents[1]
 MODULES = {

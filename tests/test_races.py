@@ -13,6 +13,8 @@ from aiopool._core.slots import Slots
 
 from .support import run_script, until, until_cancelled
 
+pytestmark = pytest.mark.quick
+
 
 def fail_by_turns(first, second):
     """Worker 0 fails at once, and worker 1 when its gate opens."""

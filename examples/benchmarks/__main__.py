@@ -11,7 +11,7 @@ EXAMPLES = """examples:
   %(prog)s --quick                      see that everything runs
   %(prog)s calls maps --json a.json     two groups
   %(prog)s round_trip.process --peers   one benchmark, with every peer's figure
-  %(prog)s --load a.json b.json --markdown docs/performance.md --chart docs/ratios.svg
+  %(prog)s --load a.json b.json --markdown docs/benchmarks.md --chart docs/ratios.svg
 """
 
 

@@ -56,7 +56,7 @@ async def short_job(bench, backend):
             warm_up=False,
         )
     name = f"wait of a short job during a 1 s parallel_for, {backend}"
-    yield Row(name, *figures, target=30, headline=backend == "process")
+    yield Row(name, *figures, target=30)
 
 
 @contextmanager
@@ -98,7 +98,7 @@ async def loop_wake_up(bench):
 
     async with contestants("process", ["stdlib"]) as (pool, peers):
         figures = await bench.race(turn(pool.schedule), {"stdlib": turn(peers["stdlib"])}, rounds=5, warm_up=False)
-    yield Row("loop wake-up p99 while 2 processes are busy", *figures, target=4, headline=True)
+    yield Row("loop wake-up p99 while 2 processes are busy", *figures, target=4)
 
 
 @benchmark(backend=BACKENDS)
@@ -135,4 +135,4 @@ async def flooded(bench, backend):
         async with our_pool(backend) as pool:
             figures = await bench.race(turn(pool.submit), {"stdlib": turn(stdlib)}, rounds=3, warm_up=False)
     name = f"p99 of one loop's jobs while another floods, {backend}"
-    yield Row(name, *figures, target=50, headline=backend == "process")
+    yield Row(name, *figures, target=50)

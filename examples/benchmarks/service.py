@@ -55,7 +55,7 @@ async def health(bench):
         return probes.p99
 
     figures = await race(bench, PEERS, path, p99)
-    yield Row("/health p99 while heavy requests fill every core", *figures, target=3, headline=True)
+    yield Row("/health p99 while heavy requests fill every core", *figures, target=3)
 
 
 @benchmark

@@ -38,7 +38,7 @@ async def stencil(bench, backend):
             halves = turn(partial(in_chunks, peers["stdlib"], side - 2, 2, workloads.stencil, old, new))
             figures = await bench.race(ours, {"stdlib threads, two halves": halves}, rounds=9)
             name = f"stencil step on a {side} x {side} grid, {backend}"
-            yield Row(name, *figures, target=target if backend == "thread" else 1)
+            yield Row(name, *figures, target=target if backend == "thread" else 1, headline=side == 512)
 
 
 @benchmark

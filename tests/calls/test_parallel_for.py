@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 import aiopool
 
+pytestmark = pytest.mark.quick
+
 one_pool = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 

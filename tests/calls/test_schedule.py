@@ -16,6 +16,8 @@ import aiopool
 
 from ..support import identity, until
 
+pytestmark = pytest.mark.quick
+
 request_id = contextvars.ContextVar("request_id")
 
 

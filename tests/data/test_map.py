@@ -15,6 +15,8 @@ import aiopool
 
 from ..support import identity, until, until_cancelled
 
+pytestmark = pytest.mark.quick
+
 
 async def count_up(limit=None):
     for item in itertools.islice(itertools.count(), limit):

@@ -105,7 +105,6 @@ def interrupt_and_close(pool, call, interrupter):
 # An interrupt can land between making a coroutine or opening a descriptor and taking care of it, or in a finalizer.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore::RuntimeWarning")
 @pytest.mark.leaves_resources
-@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_tasks_can_be_cancelled_and_the_pool_closed(backend, monkeypatch):
     monkeypatch.setattr("aiopool._core.supervisor.TICK", 0.001)

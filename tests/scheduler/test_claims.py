@@ -2,11 +2,14 @@
 
 from itertools import pairwise
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from aiopool._core import range_table
+
+pytestmark = pytest.mark.quick
 
 runners = st.integers(0, 7)
 

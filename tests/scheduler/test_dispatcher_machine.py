@@ -42,6 +42,8 @@ from .dispatcher_model import (
 )
 from .fake_backend import FakeBackend, FakeLoop, FakeSupervisor, Life
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(autouse=True)
 def _fake_clock(monkeypatch):

@@ -13,6 +13,8 @@ import aiopool
 from ..support import identity
 from .strategies import contents, dtypes, laid_out, layouts, noise, read_only, shapes
 
+pytestmark = pytest.mark.quick
+
 one_pool = settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)
 
 
