@@ -46,9 +46,14 @@ class DeferringLock(_thread.RLock):  # type: ignore[misc]
             raise first
 
 
+def is_ours(lock: Any) -> bool:
+    """Return whether the calling thread holds a reentrant lock."""
+    return bool(lock._is_owned())
+
+
 def _held(by_this_thread: bool) -> list[Any]:
     alive = filter(None, [reference() for reference in _locks.copy()])
-    return [lock for lock in alive if lock._is_owned() == by_this_thread]
+    return [lock for lock in alive if is_ours(lock) == by_this_thread]
 
 
 def release_abandoned() -> None:

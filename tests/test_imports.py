@@ -48,4 +48,4 @@ def test_no_package_is_in_a_cycle():
 
 def test_the_core_knows_no_backend_and_no_pickle():
     used = {top(target) for module in MODULES if top(module) == "_core" for target in imports(module)}
-    assert used == {"_core", "_errors", "_imports", "_locks", "_platform"}
+    assert used == {"_core", "_errors", "_imports", "_locks", "_loops", "_platform"}

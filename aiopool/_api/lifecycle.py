@@ -12,8 +12,8 @@ from typing import Any, Self, Unpack
 
 from .. import _checks, _locks, _platform
 from .._backends.originals import Originals
-from .._core.mailbox import running_loop
 from .._imports import late
+from .._loops import running_loop
 from .._options import BackendName, PoolOptions, check_pool
 from .runtime import Runtime
 from .sizes import local_sizes

@@ -26,7 +26,7 @@ from .._worker.nested import run_as_job
 from .cached import CachedCallable
 from .originals import Originals
 from .requests import BatchBuilder, read_reply, unsendable
-from .threads import Outcome, ThreadBackend
+from .threads import ThreadBackend, ValueAndError
 from .worker_thread import WorkerThread
 
 _LEAST_WAIT = 0.1  # Seconds. Even an idle executor takes a moment to begin, which is not queueing.
@@ -85,11 +85,11 @@ class ExecutorBackend(ThreadBackend):
     def _initialize(self, worker: WorkerThread) -> None:
         """The executor's workers are not ours to pin or initialise."""
 
-    def _run_locally(self, worker: WorkerThread, job: Job) -> Outcome:
+    def _run_locally(self, worker: WorkerThread, job: Job) -> ValueAndError:
         outcome = self._await(worker.slot, job, job.context.copy().run, run_as_job, worker, job.fn, *job.args)
         return (None, outcome.error) if type(outcome) is Raised else (outcome, None)
 
-    def _run_remotely(self, worker: WorkerThread, job: Job) -> Outcome:
+    def _run_remotely(self, worker: WorkerThread, job: Job) -> ValueAndError:
         modules.follow_registry()
         # Try without a cached callable first. A worker that lacks it runs nothing.
         for loaded in [job.fn.token] if type(job.fn) is CachedCallable else [], []:

@@ -32,7 +32,7 @@ _SPIN = 100e-6  # Seconds that a worker stays awake for its next job.
 _BRIEF = 150e-6  # Seconds. Beside a job or a wait that is longer, a wake-up hardly counts.
 _stack_size_lock = _locks.new()  # The size is a setting of the whole process.
 
-Outcome = tuple[Any, BaseException | None]
+ValueAndError = tuple[Any, BaseException | None]
 
 
 class ThreadBackend(Backend):
@@ -48,7 +48,7 @@ class ThreadBackend(Backend):
         # Under the GIL, a spinning thread gets in the loop's way. It pays only while brief jobs follow each other.
         self._always_spins = config["low_latency"] or (self._may_spin and not self._has_gil)
         self._joins_caller = _platform.LINUX and self._has_gil and not _platform.calls_are_filtered()
-        self._run: Callable[[WorkerThread, Job], Outcome] | None = None  # How to run a job, if not by calling it.
+        self._run: Callable[[WorkerThread, Job], ValueAndError] | None = None  # How to run a job, if not by calling it.
         self._callables: dict[int, Callable[..., Any]] = {}  # Under `force_serialization`, shared by all threads.
         if config["force_serialization"]:
             self._run, self.copies, self.claims_ranges = self._run_on_copies, True, False
@@ -166,7 +166,7 @@ class ThreadBackend(Backend):
             _platform.pause()
         worker.spins_on = None
 
-    def _run_on_copies(self, worker: WorkerThread, job: Job) -> Outcome:
+    def _run_on_copies(self, worker: WorkerThread, job: Job) -> ValueAndError:
         """Send a job and its outcome through the encoding of the process backend."""
         builder, packed = BatchBuilder(self._callables, self._config["context_vars"]), []
 

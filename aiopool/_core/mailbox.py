@@ -12,10 +12,9 @@ from time import perf_counter
 
 from .. import _platform
 from .._errors import pass_on_ctrl_c
+from .._loops import running_loop
 from .jobs import Job
 from .queues import LoopQueues, Queue
-
-running_loop = asyncio._get_running_loop  # Unlike the public form, it gives None where there is none.
 
 
 class LoopMailbox(LoopQueues[Job]):

@@ -12,7 +12,7 @@ from .._backends.cached import CachedCallable
 from .._core.dispatcher import Dispatcher
 from .._core.futures import CallSpec, wait_out
 from .._core.jobs import CANCELLED, Group, Part, Spec, name_of
-from .._core.mailbox import running_loop
+from .._loops import running_loop
 from .._pickling.pack_state import Mode
 from .._worker.nested import run_inline
 from .._worker.random_numbers import seeded_block

@@ -1,7 +1,7 @@
 """Keeps jobs from drawing the same random numbers out of copies of one generator.
 
-A copy that is common to many jobs may not be drawn from. Any other travels with a ticket for the state that the
-generator was in. The first job that draws uses the ticket up, and a later one with the same ticket fails.
+A copy that is common to many jobs may not be drawn from. Any other travels with a permit for the state that the
+generator was in. The first job that draws uses the permit up, and a later one with the same permit fails.
 
 A generator that a script's cache has made in a worker claims the state that it began in, whenever a job draws from it.
 The caller grants each state to one generator, so a factory that seeds alike in every worker fails in all but one.
@@ -31,12 +31,12 @@ from .followups import Step
 from .pack_state import Mode, PackState
 
 _MT19937_BYTES = 625 * 4  # Its words and its position among them.
-_REMEMBERED = 4096  # Used tickets of one generator. Only those of jobs in flight can come again.
+_REMEMBERED = 4096  # Used permits of one generator. Only those of jobs in flight can come again.
 _MOST_CLAIMS = 16384  # A few megabytes. Only a generator that has been idle for as many others is forgotten.
 _MOST_INSPECTED = 256  # Objects within what a cached function returns.
 _ALL_JOBS = "every item of this call, or every call of this handle or pool"
 _TORCH = "torch._C", "Generator"
-_Ticket = tuple[int, int]  # The generator's id, and the serial number of its state.
+_Permit = tuple[int, int]  # The generator's id, and the serial number of its state.
 
 
 def _read_bits(bits: Any) -> object:
@@ -87,27 +87,27 @@ def reduce_generator(name: _Name, generator: Any, packing: PackState) -> Any:
     make, arguments, state = (*generator.__reduce_ex__(5), None)[:3]
     if name[1] == "RandomState" and not KINDS[name].read(generator):
         return make, arguments, state
-    ticket = _ticket(generator, KINDS[name].read(generator)) if packing.mode is Mode.ONCE else None
-    return make, arguments, (state, name, ticket), None, None, _guard
+    permit = _permit(generator, KINDS[name].read(generator)) if packing.mode is Mode.ONCE else None
+    return make, arguments, (state, name, permit), None, None, _guard
 
 
-def _guard(generator: Any, contents: tuple[Any, _Name, _Ticket | None]) -> None:
-    state, name, ticket = contents
+def _guard(generator: Any, contents: tuple[Any, _Name, _Permit | None]) -> None:
+    state, name, permit = contents
     if state is not None:
         generator.__setstate__(state)
-    guards.current.guards.append(_CopyGuard(generator, name, ticket))
+    guards.current.guards.append(_CopyGuard(generator, name, permit))
 
 
 class _CopyGuard(guards.Comparison):
-    def __init__(self, generator: Any, name: _Name, ticket: _Ticket | None) -> None:
-        self._name, self._ticket = type(generator).__name__, ticket
+    def __init__(self, generator: Any, name: _Name, permit: _Permit | None) -> None:
+        self._name, self._permit = type(generator).__name__, permit
         error = functools.partial(_repeat_error, self._name, _ALL_JOBS)
         super().__init__(functools.partial(KINDS[name].read, generator), error)
 
     def judge(self, outcome: Any) -> Any:
-        if self._ticket is None or self in guards.standing:
+        if self._permit is None or self in guards.standing:
             return super().judge(outcome)
-        return _checked(outcome, Step(_redeem, (self._ticket, self._name)))
+        return _checked(outcome, Step(_redeem, (self._permit, self._name)))
 
     def after_setup(self) -> None:
         """Set-up may draw, as it does once on threads."""
@@ -208,7 +208,7 @@ _serials = itertools.count()
 _prune_at = 64  # Under the lock.
 
 
-def _ticket(generator: Any, state: object) -> _Ticket:
+def _permit(generator: Any, state: object) -> _Permit:
     global _prune_at
     with _lock:
         if len(_sent) >= _prune_at:
@@ -221,8 +221,8 @@ def _ticket(generator: Any, state: object) -> _Ticket:
         return id(generator), sent.serial
 
 
-def _redeem(ticket: _Ticket, name: str) -> None:
-    key, serial = ticket
+def _redeem(permit: _Permit, name: str) -> None:
+    key, serial = permit
     with _lock:
         if (sent := _sent.get(key)) is not None:
             if serial in sent.used:

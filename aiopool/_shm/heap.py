@@ -18,7 +18,7 @@ from functools import partial
 from time import monotonic_ns
 from typing import Any, Protocol
 
-from .. import _platform
+from .. import _locks, _platform
 from . import forks, segments
 from .segments import Arena, Lease
 
@@ -30,8 +30,6 @@ _CLEARED_SIZE = 256 << 10  # Bytes. Up to here, clearing a used slot is cheaper 
 _KEEP_WARM = 4.0  # Seconds that a freed slot keeps its pages. Fresh pages cost ten times a copy into warm ones.
 _TRIM_INTERVAL = 0.5
 _ADVICE: dict[object, str] = {errno.EMFILE: "Close some files or raise `ulimit -n`.", errno.EFBIG: "Raise `ulimit -f`."}
-
-_lock_is_ours: Callable[[], bool] = segments.lock._is_owned  # type: ignore[attr-defined]
 
 
 class Allocator(Protocol):
@@ -175,7 +173,7 @@ class Heap:
         self._freed.append(key)
         self._warm_bytes += size
         # When memory is short, the program's next allocation cannot wait for the trim thread.
-        if self._warm_limit < self._warm_bytes and self._warm_limit < _MOST_WARM and not _lock_is_ours():
+        if self._warm_limit < self._warm_bytes and self._warm_limit < _MOST_WARM and not _locks.is_ours(segments.lock):
             self.trim(0)
         _start_trim_thread()
 

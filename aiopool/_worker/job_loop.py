@@ -12,6 +12,7 @@ from contextvars import ContextVar, copy_context
 from typing import Any, TypeVarTuple
 
 from .. import _platform
+from .._loops import set_running_loop
 from . import forks
 
 Ts = TypeVarTuple("Ts")
@@ -90,7 +91,7 @@ class JobLoop(asyncio.SelectorEventLoop):
             self._thread_id = None
             with contextlib.suppress(RuntimeError):  # No loop counts as running.
                 if asyncio.get_running_loop() is self:
-                    asyncio._set_running_loop(None)
+                    set_running_loop(None)
             raise
         finally:
             del work  # The traceback of a task's exit holds this frame, and the task holds that.

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextvars import copy_context
 from typing import Any
 
-from .._core.mailbox import running_loop
 from .._errors import contain
+from .._loops import running_loop, set_running_loop
 from .._pickling.exceptions import Raised
 from . import context, forks
 from .bodies import settle
@@ -54,11 +54,11 @@ def run_inline(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, Base
     task = loop and asyncio.current_task()
     if loop and task:
         asyncio._leave_task(loop, task)
-    asyncio._set_running_loop(None)
+    set_running_loop(None)
     try:
         outcome = copy_context().run(run_as_job, context.worker(), fn, *args)
         return (None, outcome.error) if type(outcome) is Raised else (outcome, None)
     finally:
-        asyncio._set_running_loop(loop)
+        set_running_loop(loop)
         if loop and task:
             asyncio._enter_task(loop, task)

@@ -27,9 +27,9 @@ TRACK = 7  # Marshalled: a call for the resource tracker of multiprocessing.
 IMPORTED = 8  # Marshalled: the names of modules that the worker has imported.
 
 # The cells of a worker's page of shared doubles.
-RUNNING = 0  # Written by the worker: the serial number of the last job that it began.
+SERIAL = 0  # Written by the worker: the serial number of the last job that it began.
 STARTED = 1  # Written by the worker: when that job began, or infinity between jobs.
-CANCELLED = 2  # Written by the pool: the serial number of a job that should stop.
+STOP = 2  # Written by the pool: the serial number of a job that should stop.
 WANTED = 3  # Written by the pool: other work is waiting, so a runner should yield.
 ITEM = 4  # Written by the worker: the position in its chunk of the last item that began, or -1.
 ANSWERED = 5  # Written by the worker: the serial number of the last job whose outcome is in the pipe.

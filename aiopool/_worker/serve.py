@@ -30,7 +30,7 @@ from .channel import Channel
 from .execute import execute
 from .forwarding import forward_tracking
 from .job_env import JobEnv
-from .protocol import ANSWERED, CANCELLED, ITEM, LENGTH, RUNNING, STARTED, WANTED, Outcome, Request, Settings
+from .protocol import ANSWERED, ITEM, LENGTH, SERIAL, STARTED, STOP, WANTED, Outcome, Request, Settings
 
 _IMPORT_FILES = "<frozen importlib._bootstrap>", importlib_bootstrap.__file__
 _TIDY_AFTER = 1000  # Milliseconds of idleness.
@@ -73,7 +73,7 @@ class ProcessWorker(context.Worker):
             end.close()
 
     def cancelled(self) -> bool:
-        return bool(self.page[CANCELLED] == self.page[RUNNING])
+        return bool(self.page[STOP] == self.page[SERIAL])
 
     def _report_imports(self, names: list[str]) -> None:
         if not self._channel.results.closed:
@@ -167,7 +167,7 @@ class ProcessWorker(context.Worker):
         page, channel = self.page, self._channel
         start = page[STARTED] = perf_counter()
         page[ITEM] = -1.0
-        page[RUNNING] = serial
+        page[SERIAL] = serial
         if news is not None:
             importlib_bootstrap.learn(news[1])
             self._job_env.adopt(CallerEnv(*codec.unpack(news[0])))

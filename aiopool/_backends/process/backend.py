@@ -22,7 +22,7 @@ from ..._options import Config
 from ..._pickling import codec
 from ..._pickling.pack_state import LOOP_BUDGET, PackState, Payload, TooHeavy
 from ..._worker import protocol
-from ..._worker.protocol import CANCELLED, LENGTH, RUNNING, STARTED, WANTED, Outcome
+from ..._worker.protocol import LENGTH, SERIAL, STARTED, STOP, WANTED, Outcome
 from ..cached import CachedCallable
 from ..originals import Originals
 from ..requests import BatchBuilder, read_reply, unsendable
@@ -198,7 +198,7 @@ class ProcessBackend(Backend):
         if slot.job is None or not slot.sent_at:
             return None
         process = self._current[slot.index]
-        position, started = int(process.page[RUNNING]) - process.serial, process.page[STARTED]
+        position, started = int(process.page[SERIAL]) - process.serial, process.page[STARTED]
         if process.stuck_ticks > _STUCK_TICKS:  # Perhaps a signal has stopped it.
             started = now - (process.stuck_ticks - _STUCK_TICKS) * TICK
         return slot.batch[position - 1] if position > 0 else slot.job, started
@@ -208,7 +208,7 @@ class ProcessBackend(Backend):
 
     def signal_stop(self, slot: WorkerSlot, job: Job) -> bool:
         process = self._current[slot.index]
-        process.page[CANCELLED] = process.serial + len(slot.batch)
+        process.page[STOP] = process.serial + len(slot.batch)
         return job in process.pinned and bool(process.pinned[job].writable)
 
     def _in_job(self, process: WorkerProcess) -> bool:

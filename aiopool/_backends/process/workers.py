@@ -225,7 +225,7 @@ class Workers:
         process.mark_exiting()
         while self._pipes.read(process, None):
             pass
-        in_slot, began = self.current[slot.index] is process, process.page[protocol.RUNNING] == process.serial
+        in_slot, began = self.current[slot.index] is process, process.page[protocol.SERIAL] == process.serial
         job = slot.job if in_slot else None
         # One that had not begun can go to another worker, unless it is this worker's own.
         if job is not None and not (began or dispatcher.is_system_job(job) or dispatcher.closed):
