@@ -14,7 +14,7 @@ def simulate(total, cost, runners=2, memory=None, noise=0.0, seed=0):
     """Return the call's duration, its blocks, and the cost_model that the next call would remember."""
     jitter = random.Random(seed)
     cells = [0] * range_table.table_length(runners)
-    range_table.fill_table(cells, total)
+    range_table.fill_table(cells, range_table.equal_ranges(total, runners))
     sizers = [range_table.Sizer(range_table.first_cost_model(memory, None), total // runners) for _ in range(runners)]
     free = [(0.0, runner, 0) for runner in range(runners)]
     blocks = []

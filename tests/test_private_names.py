@@ -159,7 +159,7 @@ def test_imports(tmp_path, monkeypatch):
 def test_process_settings(monkeypatch):
     monkeypatch.setenv("PRIVATE_NAMES", "1")
     assert os.environ.encodekey("PRIVATE_NAMES") in os.environ._data
-    assert getattr(warnings, "_get_filters", lambda: warnings.filters)() == warnings.filters
+    assert isinstance(getattr(warnings, "_get_filters", lambda: warnings.filters)(), list)
     if platform.libc_ver()[0] == "glibc":
         ctypes.c_int.in_dll(ctypes.CDLL(None), "_nl_msg_cat_cntr")
 

@@ -13,6 +13,7 @@ from typing import Any
 from .._core.jobs import Job, label
 from .._env import call_settings
 from .._imports import late
+from .._loops import running_loop
 from .._pickling import codec, reducers
 from .._pickling.exceptions import Raised
 from .._pickling.pack_state import Amend, PackState, Payload
@@ -128,11 +129,12 @@ def read_reply(job: Job, payload: Payload) -> tuple[Any, BaseException | None]:
 
 def _unpack_large(payload: Payload) -> Any:
     """Unpack with the collector paused. It would keep visiting the new objects, of which none is garbage."""
+    # Only on a loop, where it is brief and none of the loop's tasks can switch the collector meanwhile.
+    if running_loop() is None or not gc.isenabled():
+        return codec.unpack(payload)
     with late:  # A child that was forked meanwhile would never collect.
-        collecting = gc.isenabled()
         try:
             gc.disable()
             return codec.unpack(payload)
         finally:
-            if collecting:
-                gc.enable()
+            gc.enable()

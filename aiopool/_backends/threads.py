@@ -47,7 +47,7 @@ class ThreadBackend(Backend):
         self._may_spin = self.kind == "thread" and config["low_latency"] is not False
         # Under the GIL, a spinning thread gets in the loop's way. It pays only while brief jobs follow each other.
         self._always_spins = config["low_latency"] or (self._may_spin and not self._has_gil)
-        self._joins_caller = _platform.LINUX and self._has_gil and not _platform.calls_are_filtered()
+        self._joins_caller = self._has_gil and _platform.can_move_threads()
         self._run: Callable[[WorkerThread, Job], ValueAndError] | None = None  # How to run a job, if not by calling it.
         self._callables: dict[int, Callable[..., Any]] = {}  # Under `force_serialization`, shared by all threads.
         if config["force_serialization"]:

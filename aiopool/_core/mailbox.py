@@ -77,9 +77,9 @@ class LoopMailbox(LoopQueues[Job]):
             self._awake_until, self._woken = perf_counter() + seconds, True
 
     def _poll(self, loop: asyncio.AbstractEventLoop, collect: Callable[[LoopMailbox], bool] | None) -> None:
-        until, self._awake_until = self._awake_until, 0.0
-        _platform.pause()  # The worker may be waiting for this CPU, or for the GIL.
         try:
+            until, self._awake_until = self._awake_until, 0.0
+            _platform.pause()  # The worker may be waiting for this CPU, or for the GIL.
             if self._ended or (collect is not None and collect(self)) or perf_counter() > until:
                 return
             loop.call_soon(self._poll, loop, collect, context=self._context)

@@ -110,13 +110,16 @@ def table_length(runners: int) -> int:
     return 1 + _ROW * runners
 
 
-def fill_table(cells: MutableSequence[int], total: int) -> None:
-    """Give each runner an equal range."""
-    runners = len(cells) // _ROW
+def equal_ranges(total: int, count: int) -> list[tuple[int, int]]:
+    return [(total * index // count, total * (index + 1) // count) for index in range(count)]
+
+
+def fill_table(cells: MutableSequence[int], ranges: Sequence[tuple[int, int]]) -> None:
+    """Give the first runners these ranges. The others begin by stealing."""
     cells[STOP] = 0
-    for runner in range(runners):
+    for runner in range(len(cells) // _ROW):
         row = runner * _ROW
-        cells[row + _NEXT], cells[row + _END] = total * runner // runners, total * (runner + 1) // runners
+        cells[row + _NEXT], cells[row + _END] = ranges[runner] if runner < len(ranges) else (0, 0)
         cells[row + _DONE] = 0
 
 

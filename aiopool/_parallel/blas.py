@@ -9,40 +9,34 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from .. import _platform
+from .. import _locks, _platform
 from .._imports import late
 
-
-class _Limits(threading.local):
-    """A limit holds for the whole process, but only the thread that set it may lift it."""
-
-    def __init__(self) -> None:
-        self.calls = 0
-        self.stack = contextlib.ExitStack()
-
-
-_limits = _Limits()
+_lock = _locks.new()
+# Under the lock. A limit holds for the whole process, but only the thread that set it may lift it. Others go without.
+_callers: list[int] = []  # That thread's id, once for each of its calls.
+_limits = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
 def shared_by(workers: int) -> Iterator[None]:
     """Limit BLAS for that many worker threads, until the last of this loop's calls that did so has ended."""
-    if workers < 2 or "numpy" not in sys.modules:
-        yield
-        return
-    limits = vars(_limits)  # This thread's, even if an abandoned call is ended by the collector on another.
-    limits["calls"] += 1
+    me = threading.get_ident()
+    with _lock:
+        if limiting := workers > 1 and "numpy" in sys.modules and _callers[:1] in ([], [me]):
+            _callers.append(me)
     try:
-        libraries, cpus = _find(len(sys.modules))
-        share = max(cpus // workers, 1)
+        libraries, cpus = _find(len(sys.modules)) if limiting else ([], 0)
         for library, threads in libraries:
-            if (threads() or 0) > share:
-                limits["stack"].enter_context(library.limit(limits=share))
+            if (threads() or 0) > (share := max(cpus // workers, 1)):
+                _limits.enter_context(library.limit(limits=share))
         yield
     finally:
-        limits["calls"] -= 1
-        if not limits["calls"]:
-            limits["stack"].close()
+        if limiting:
+            with _lock:
+                _callers.pop()
+                if not _callers:
+                    _limits.close()
 
 
 @functools.lru_cache(1)

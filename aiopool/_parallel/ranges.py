@@ -15,7 +15,6 @@ from .._core import range_table
 from .._core.futures import off_loop
 from .._core.jobs import Part
 from .._imports import late
-from .._pickling.codec import NUMBERS
 from .._pickling.pack_state import LOOP_BUDGET, Mode
 from .._pickling.read_only import explain_read_only
 from .._worker import bodies
@@ -92,9 +91,9 @@ async def _lose_no_write(call: Call, running: Awaitable[None]) -> None:
 class _Runners:
     """One runner on each worker. They claim blocks from one table, without the loop."""
 
-    def __init__(self, group: CallGroup, runner: RangeRunner, table: Table, cost_model: range_table.CostModel) -> None:
+    def __init__(self, group: CallGroup, body: Any, table: Table, cost_model: range_table.CostModel) -> None:
         self._group, self._table, group.spec.runner = group, table, True
-        self._body, self._args = group.share(runner, Mode.FROZEN), (tuple(cost_model),)
+        self._body, self._args = body, (tuple(cost_model),)
         self._running = 0
         self._learned: Any = None  # The cost model of the runner that did most.
 
@@ -143,26 +142,22 @@ async def _run_on_table(
     async with CallGroup(call) as group:
         units = count_blocks(total, size) if size else total
         rows, kind = min(group.width, units), SharedTable if call.copies else Table
-        if not (size or call.progress or call.inline):
-            numbers = cost, [arg for arg in args if type(arg) in NUMBERS]
-            if blocks := history.split(numbers, rows):
-                history.note_split(
-                    await _run_split(group, RangeRunner(fn, args, (total, 0, blocks, ids), None), blocks)
-                )
-                return
         table = call.host.tables.pop((kind, rows), None) or kind(rows)
-        range_table.fill_table(table.cells, units)
-        if call.progress:
-            group.track(total, lambda: range_table.units_done(table.cells))
-        runner, memory = RangeRunner(call.seeded(fn), args, (total, size, rows, ids), table), history.cost_model
-        runners = _Runners(group, runner, table, range_table.first_cost_model(memory, cost))
-        # Waking a worker costs more than a very brief call takes. One that was so last time gets help only if it lasts.
-        brief = rows > 1 and memory is not None and memory.spent < _BRIEF
-        with _share_cpus(call, 1 if brief else rows):
-            learned = await runners.run(rows, brief)
+        body = group.share(RangeRunner(call.seeded(fn), args, (total, size, rows, ids), table), Mode.FROZEN)
+        shares = 0 if size or call.progress or call.inline else history.split(rows)
+        left = range_table.equal_ranges(units, shares or rows)
+        if not shares or (left := await _run_split(group, body, left, history)):
+            range_table.fill_table(table.cells, left)
+            if call.progress:
+                group.track(total, lambda: range_table.units_done(table.cells))
+            memory = None if shares else history.cost_model  # A split that left something was wrong about the cost.
+            runners = _Runners(group, body, table, range_table.first_cost_model(memory, cost))
+            # Waking a worker costs more than a very brief call takes. One that was so last time gets help if it lasts.
+            brief = rows > 1 and memory is not None and memory.spent < _BRIEF
+            with _share_cpus(call, 1 if brief else rows):
+                if learned := await runners.run(rows, brief):
+                    history.note_adaptive(learned, rows)
     call.host.tables[kind, rows] = table
-    if learned is not None:
-        history.note_adaptive(learned, rows)
 
 
 def _share_cpus(call: Call, workers: int) -> AbstractContextManager[None]:
@@ -170,24 +165,30 @@ def _share_cpus(call: Call, workers: int) -> AbstractContextManager[None]:
     return blas.shared_by(workers if call.backend.kind == "thread" else 1)
 
 
-async def _run_split(group: CallGroup, runner: RangeRunner, blocks: int) -> list[float]:
-    """Run each block of an even split as a job of its own, and return their times."""
-    body, times = group.share(runner, Mode.FROZEN), []
+async def _run_split(
+    group: CallGroup, body: Callable[..., Any], shares: list[tuple[int, int]], history: History
+) -> list[tuple[int, int]]:
+    """Run each share as a job of its own. Returns the ranges that are left, if the call is far slower than the last."""
+    times, left = [], []
 
     def on_end(part: Part) -> None:
         if (failure := part.failure) is not None:
             group.fail(failure)
             return
-        times.append(part.value)
-        if len(times) == blocks:
+        seconds, reached = part.value
+        times.append(seconds)
+        if reached < part.tag:
+            left.append((reached, part.tag))
+        if len(times) == len(shares):
             group.wake()
 
-    for block in range(blocks):
-        group.add(body, (block,), on_end)
+    for start, stop in shares:
+        group.add(body, (start, stop, history.work / len(shares) + _BRIEF), on_end, stop)
     await group.changed()
     if group.failure is not None:
         raise group.failure
-    return times
+    history.note_split(times)
+    return sorted(left)
 
 
 async def _run_in_turn(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import math
 import os
 import sys
@@ -89,9 +90,10 @@ def stop_openmp_threads() -> None:
 current_cpu: Callable[[], int] = ctypes.PyDLL(None).sched_getcpu if LINUX else lambda: 0  # PyDLL keeps the GIL.
 
 
-def calls_are_filtered() -> bool:
-    """Return whether there is a seccomp filter, which may answer a tuning call by killing the process."""
-    return "Seccomp:\t2" in read_text("/proc/self/status")
+@functools.cache
+def can_move_threads() -> bool:
+    """Return whether `pinned` is safe. A seccomp filter may answer it by killing the process."""
+    return LINUX and "Seccomp:\t2" not in read_text("/proc/self/status")
 
 
 @contextlib.contextmanager

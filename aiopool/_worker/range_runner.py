@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 from collections.abc import Callable, MutableSequence
 from time import perf_counter
@@ -40,7 +41,7 @@ class Table:
         lock = threading.Lock()
         self.cells: MutableSequence[int] = [0] * range_table.table_length(rows)
         self.lock, self.unlock = lock.acquire, lock.release
-        self.cpus = [-1] * rows if _platform.LINUX else None  # Where each runner was last seen.
+        self.cpus = [-1] * rows if _platform.can_move_threads() else None  # Where each runner was last seen.
 
 
 class SharedTable(Table):
@@ -59,29 +60,34 @@ class SharedTable(Table):
 
 
 class RangeRunner:
-    """One call's body, arguments and table. Without a table, each of its jobs is one block of an even split."""
+    """One call's body, arguments and table."""
 
-    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], plan: Plan, table: Table | None) -> None:
+    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], plan: Plan, table: Table) -> None:
         self._fn, self._args, self._plan, self._table = fn, args, plan, table
 
-    def __call__(self, start: Any) -> Any:
-        """Take a turn, from a cost model or else for a block's number."""
+    def __call__(self, *turn: Any) -> Any:
+        """Take a turn: given a cost model, as a runner, and otherwise at one share of an even split."""
         ids = self._plan[3]
         args = (context.worker().index % ids, *self._args) if ids else self._args
-        return self._run_block(start, args) if self._table is None else self._claim(self._table, start, args)
+        return self._claim(args, *turn) if len(turn) == 1 else self._run_share(args, *turn)
 
-    def _run_block(self, block: int, args: tuple[Any, ...]) -> float:
-        """Returns the time taken."""
-        total, _, rows, _ = self._plan
-        began = perf_counter()
-        if (value := self._fn(total * block // rows, total * (block + 1) // rows, *args)) is not None:
-            bodies.complete(value)
-        return perf_counter() - began
+    def _run_share(self, args: tuple[Any, ...], start: int, stop: int, patience: float) -> tuple[float, int]:
+        """Run a small block and, unless that outlasts ``patience``, the rest. Returns the time, and where it ended."""
+        worker, depth, began = context.worker(), forks.depth, perf_counter()
+        for end in start + (math.isqrt((stop - start) // 4) or 1), stop:
+            if start < end:
+                worker.rng = None
+                if (value := self._fn(start, end, *args)) is not None:
+                    bodies.complete(value)
+            start, seconds = end, perf_counter() - began
+            if seconds > patience or forks.depth != depth or worker.cancelled():
+                break
+        return seconds, start
 
-    def _claim(self, table: Table, cost_model: Any, args: tuple[Any, ...]) -> tuple[bool, Any, list[float]]:
+    def _claim(self, args: tuple[Any, ...], cost_model: Any) -> tuple[bool, Any, list[float]]:
         """Run blocks until none is left or other work waits. Returns whether to go on, its model and its steals."""
         total, block_size, rows, _ = self._plan
-        fn, worker, depth = self._fn, context.worker(), forks.depth
+        fn, table, worker, depth = self._fn, self._table, context.worker(), forks.depth
         row = worker.index % rows
         sizer = range_table.Sizer(cost_model, total // rows, table.crowding)
         cells, lock, unlock, claim = table.cells, table.lock, table.unlock, range_table.claim
@@ -134,14 +140,13 @@ def _shared_table(rows: int, key: int) -> SharedTable:
 
 
 def _join(fn: Any, args: tuple[Any, ...], plan: Plan, key: int) -> RangeRunner:
-    table = _shared_table(plan[2], key) if key else None
-    return RangeRunner(functions.at_address(fn) if type(fn) is str else fn, args, plan, table)
+    return RangeRunner(functions.at_address(fn) if type(fn) is str else fn, args, plan, _shared_table(plan[2], key))
 
 
 def _reduce(runner: Any, packing: PackState) -> Any:
     # Each function or class in a pickle costs as much as a whole block, so this names only one.
     fn = reducers.address_for_job(runner._fn) or runner._fn
-    return _join, (fn, runner._args, runner._plan, runner._table and packing.refer(runner._table.lease))
+    return _join, (fn, runner._args, runner._plan, packing.refer(runner._table.lease))
 
 
 reducers.teach(RangeRunner, _reduce)

@@ -29,6 +29,7 @@ CHUNK_BYTES = 2 << 20  # What a chunk should carry, there and back.
 ATOMS = frozenset({NoneType, bool, int, float, str, bytes})
 only_atoms = ATOMS.issuperset
 UNFIT = object()
+_IMMUTABLE_NUMBERS = "builtins", "decimal", "fractions", "numpy"  # Their modules.
 _MARKS_BYTES = 4 * LARGEST_CHUNK
 _JOURNAL_BYTES = 128 << 10  # The caller's loop reads it whole, so it is less than a loop may copy.
 
@@ -58,7 +59,7 @@ def _copy(value: Any) -> Any:
         return value.copy("K") if small else None
     if issubclass(kind, tuple):  # A named tuple.
         return value if not kind.__dictoffset__ and only_atoms(map(type, value)) else None
-    return value if issubclass(kind, numbers.Number) else None
+    return value if issubclass(kind, numbers.Number) and kind.__module__ in _IMMUTABLE_NUMBERS else None
 
 
 def _pack(journaled: bool, remote: bool, value: Any) -> Any:

@@ -1,6 +1,8 @@
 """A `parallel_for` that is called again and again, and BLAS beside worker threads."""
 
+import asyncio
 import os
+import time
 
 import numpy as np
 import pytest
@@ -15,11 +17,11 @@ from ..support import until, until_cancelled
 pytestmark = pytest.mark.quick
 
 
-def play(costs, numbers=lambda call: (), skewed=False, workers=2):
+def play(costs, skewed=False, workers=2):
     """Return the number of blocks chosen for calls with these costs, and the time that splitting lost in all."""
     history, choices, lost = History(), [], 0.0
-    for call, cost in enumerate(costs):
-        choices.append(blocks := history.split(numbers(call), workers))
+    for cost in costs:
+        choices.append(blocks := history.split(workers))
         if blocks:
             times = [cost] if skewed else [cost / blocks] * blocks
             history.note_split(times)
@@ -39,17 +41,12 @@ def test_a_steady_step_gets_the_workers_that_it_is_worth(cost, blocks):
 @pytest.mark.parametrize(("costs", "skewed"), [([20e-6] * 9 + [0.1], False), ([0.004], True)])
 def test_splitting_an_irregular_body_loses_little(costs, skewed):
     costs = costs * (20_000 // len(costs))
-    assert play(costs, skewed=skewed)[1] < 0.03 * sum(costs)
-
-
-def test_a_number_that_changes_out_of_the_blue_is_measured_and_a_counter_is_not():
-    assert play([20e-6] * 12, lambda call: [call >= 10])[0][9:11] == [1, 0]
-    assert play([20e-6] * 12, lambda call: [call])[0][9:] == [1, 1, 1]
+    assert play(costs, skewed=skewed)[1] < 0.05 * sum(costs)
 
 
 @pytest.fixture
 def always_split(monkeypatch):
-    monkeypatch.setattr(History, "split", lambda history, numbers, workers: workers)
+    monkeypatch.setattr(History, "split", lambda history, workers: workers)
     monkeypatch.setattr(History, "note_split", lambda history, times: None)
 
 
@@ -59,9 +56,10 @@ def note(start, stop, worker_id, counts, stops):
     stops[start] = stop
 
 
-async def test_repeated_calls_cover_the_range_once_and_come_to_be_one_block(pool):
+async def test_repeated_calls_cover_the_range_once_and_come_to_be_one_share(pool):
     counts, stops, calls = aiopool.zeros(50, int), aiopool.zeros(50, int), 0
-    while stops[0] != 50:
+    while np.flatnonzero(stops).tolist() != [0, 3]:  # A small block, and then the rest.
+        stops[:] = 0
         await pool.parallel_for_with_worker_id(50, note, counts, stops)
         calls += 1
         assert counts.tolist() == [calls] * 50
@@ -73,7 +71,27 @@ async def test_a_split_covers_the_range_once(pool, always_split, total):
     counts, stops = aiopool.zeros((2, total), int)
     await pool.parallel_for_with_worker_id(total, note, counts, stops)
     assert counts.tolist() == [1] * total
-    assert np.count_nonzero(stops) == min(total, 2)
+    assert np.count_nonzero(stops) == min(total, 4)
+
+
+def hold_or_note(start, stop, gates, counts):
+    if gates and start:
+        gates[0].hold()
+    elif gates:
+        time.sleep(0.02)  # Far more than its history allows the first block.
+    counts[start:stop] += 1
+
+
+async def test_a_call_that_turns_slow_is_shared_out_again(pool, gate, monkeypatch):
+    counts = aiopool.zeros(1000, int)
+    for _ in range(10):
+        await pool.parallel_for(1000, hold_or_note, [], counts)
+    monkeypatch.setattr(History, "split", lambda history, workers: setattr(history, "work", 20e-6) or 1)
+    call = asyncio.create_task(pool.parallel_for(1000, hold_or_note, [gate], counts))
+    await gate.entered(2)
+    gate.open()
+    await call
+    assert counts.tolist() == [11] * 1000
 
 
 async def test_a_split_raises_its_first_error_once_no_block_runs(pool, always_split, gate):

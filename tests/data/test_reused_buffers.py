@@ -1,5 +1,6 @@
 """A function may return the same buffer again and again, however its items are batched."""
 
+import numbers
 import operator
 import threading
 from fractions import Fraction
@@ -27,6 +28,12 @@ def refill(container, key, value):
     return container
 
 
+class Total(numbers.Number):
+    def set(self, value):
+        self.value = value
+        return self
+
+
 # Each returns something that holds its argument, and says how to read that back.
 SHAPES = {
     "array": (fill, lambda result: result[0]),
@@ -36,6 +43,7 @@ SHAPES = {
     "dict": (lambda item: refill(vars(_own).setdefault("dict", {}), "k", item), operator.itemgetter("k")),
     "list in a dict": (lambda item: {"k": SHAPES["list"][0](item)}, lambda result: result["k"][0]),
     "number": (Fraction, int),
+    "mutable number": (lambda item: vars(_own).setdefault("total", Total()).set(item), operator.attrgetter("value")),
 }
 copying = pytest.mark.parametrize("kind", ["process", "process executor"])
 

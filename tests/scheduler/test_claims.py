@@ -24,7 +24,7 @@ class Machine(RuleBasedStateMachine):
     def start(self, total, count, adaptive, guess):
         self.total, self.count = total, min(count, total)
         self.cells = [-1] * range_table.table_length(self.count)  # Tables are reused.
-        range_table.fill_table(self.cells, total)
+        range_table.fill_table(self.cells, range_table.equal_ranges(total, self.count))
         self.share = self.total // self.count
         cost_model = range_table.first_cost_model(None, guess)
         self.sizers = [range_table.Sizer(cost_model, self.share) if adaptive else None for _ in range(self.count)]
@@ -89,7 +89,7 @@ def test_a_thief_among_many_runners_finds_everything_and_reads_few_rows():
             return super().__getitem__(index)
 
     cells, claimed = Counted([0] * range_table.table_length(1000)), []
-    range_table.fill_table(cells, 4000)
+    range_table.fill_table(cells, range_table.equal_ranges(4000, 1000))
     while (block := range_table.claim(cells, 0, 1, None, False))[1]:
         claimed.append(block[0])
     assert sorted(claimed) == list(range(4000))
