@@ -59,6 +59,20 @@ class SharedTable(Table):
         self.lock, self.unlock = _platform.mutex(lease.address, lease.arena.fd, lease.arena.offset(lease.key))
 
 
+def _keep_apart(cpus: list[int], row: int) -> bool:
+    """Leave a CPU on which another runner was last seen, and return whether that was needed.
+
+    Threads that hand the GIL to and fro look like partners, so Linux often stacks them on one CPU and leaves another
+    idle for ten milliseconds or more.
+    """
+    cpus[row] = -1
+    if stacked := _platform.current_cpu() in cpus:
+        with _platform.pinned(lambda allowed: allowed.difference(cpus)):
+            pass
+    cpus[row] = _platform.current_cpu()
+    return stacked
+
+
 class RangeRunner:
     """One call's body, arguments and table."""
 
@@ -73,7 +87,10 @@ class RangeRunner:
 
     def _run_share(self, args: tuple[Any, ...], start: int, stop: int, patience: float) -> tuple[float, int]:
         """Run a small block and, unless that outlasts ``patience``, the rest. Returns the time, and where it ended."""
-        worker, depth, began = context.worker(), forks.depth, perf_counter()
+        worker, depth, (total, _, rows, _) = context.worker(), forks.depth, self._plan
+        if self._table.cpus and stop - start < total:
+            _keep_apart(self._table.cpus, worker.index % rows)
+        began = perf_counter()
         for end in start + (math.isqrt((stop - start) // 4) or 1), stop:
             if start < end:
                 worker.rng = None
@@ -110,13 +127,7 @@ class RangeRunner:
             if block_size:
                 start, stop = start * block_size, min(stop * block_size, total)
             if cpus and moves and max(sizer.expected, sizer.spent) > _WORTH_MOVING:
-                # Threads that hand the GIL to and fro look like partners, so Linux often stacks them on one CPU and
-                # leaves another idle for ten milliseconds or more.
-                cpus[row] = -1
-                if _platform.current_cpu() in cpus:
-                    with _platform.pinned(lambda allowed: allowed.difference(cpus)):
-                        moves -= 1
-                cpus[row] = _platform.current_cpu()
+                moves -= _keep_apart(cpus, row)
             worker.rng, before = None, perf_counter()
             try:
                 if (value := fn(start, stop, *args)) is not None:
