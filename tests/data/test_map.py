@@ -15,8 +15,6 @@ import aiopool
 
 from ..support import identity, until, until_cancelled
 
-pytestmark = pytest.mark.quick
-
 
 async def count_up(limit=None):
     for item in itertools.islice(itertools.count(), limit):

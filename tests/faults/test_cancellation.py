@@ -20,8 +20,6 @@ from ..support import identity, run_script, until, until_cancelled
 from . import jobs
 from .tools import alive, outcomes
 
-pytestmark = pytest.mark.quick
-
 
 async def by_task(call, ready):
     task = asyncio.ensure_future(call())

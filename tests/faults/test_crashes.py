@@ -18,8 +18,6 @@ from . import jobs
 from .jobs import WhenPickled, WhenUnpickled
 from .tools import alive, outcomes
 
-pytestmark = pytest.mark.quick
-
 STAGES = {
     "pickling the job": lambda fault: (identity, WhenPickled(fault)),
     "unpickling the job": lambda fault: (identity, WhenUnpickled(fault)),

@@ -1,6 +1,7 @@
 """Very large payloads, and running out of descriptors or memory."""
 
 import asyncio
+import os
 import threading
 
 import numpy as np
@@ -225,3 +226,27 @@ def test_more_workers_start_than_the_fork_servers_socket_holds_requests_for(tmp_
         asyncio.run(main())
     """
     assert run_script(tmp_path, source) == "1\n"
+
+
+@pytest.mark.skipif(os.uname().machine not in ("x86_64", "aarch64"), reason="needs the number of a system call")
+def test_threads_work_under_a_filter_that_kills_for_setting_an_affinity(tmp_path):
+    source = """
+        import asyncio, ctypes, os, struct, time, aiopool
+
+        number = {"x86_64": 203, "aarch64": 122}[os.uname().machine]
+        load, jump_if_equal, answer, kill, allow = 0x20, 0x15, 6, 0x80000000, 0x7FFF0000
+        steps = (load, 0, 0, 0), (jump_if_equal, 0, 1, number), (answer, 0, 0, kill), (answer, 0, 0, allow)
+        program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+        prctl, word = ctypes.CDLL(None).prctl, ctypes.c_ulong
+        no_new_privileges, seccomp = 38, 22
+        assert not prctl(no_new_privileges, word(1), word(0), word(0), word(0))
+        assert not prctl(seccomp, word(2), struct.pack("HP", len(steps), ctypes.addressof(program)), word(0), word(0))
+
+        async def main():
+            async with aiopool.Pool(threads=len(os.sched_getaffinity(0)) + 1) as pool:
+                await pool.parallel_for(1000, lambda start, stop: time.sleep((stop - start) * 1e-4))
+                print(sum([await pool.schedule(abs, -1) for _ in range(2000)]))
+
+        asyncio.run(main())
+    """
+    assert run_script(tmp_path, source) == "2000\n"

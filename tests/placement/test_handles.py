@@ -16,8 +16,6 @@ from aiopool import current_worker_id
 from ..support import identity, until, until_cancelled
 from .rig import occupy
 
-pytestmark = pytest.mark.quick
-
 
 class Model:
     """State that says when it is made and when it is freed."""

@@ -195,9 +195,8 @@ class ProcessBackend(Backend):
         return count
 
     def running(self, slot: WorkerSlot, now: float) -> tuple[Job, float] | None:
-        if slot.job is None or not slot.sent_at:
+        if slot.job is None or not slot.sent_at or (process := self._current[slot.index]).reaped:
             return None
-        process = self._current[slot.index]
         position, started = int(process.page[SERIAL]) - process.serial, process.page[STARTED]
         if process.stuck_ticks > _STUCK_TICKS:  # Perhaps a signal has stopped it.
             started = now - (process.stuck_ticks - _STUCK_TICKS) * TICK

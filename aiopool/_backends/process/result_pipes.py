@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from contextvars import Context
@@ -58,7 +59,8 @@ class ResultPipes:
 
     def watch(self, process: WorkerProcess, watchlist: _platform.Watchlist | None) -> None:
         if process.watchlist is not None:
-            process.watchlist.unregister(process.results_fd)
+            with contextlib.suppress(FileNotFoundError, KeyError):  # Ctrl-C may have cut the last call short.
+                process.watchlist.unregister(process.results_fd)
         process.watchlist = watchlist
         if watchlist is not None:
             watchlist.register(process.results_fd, _platform.READABLE)

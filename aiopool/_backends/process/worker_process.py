@@ -46,6 +46,7 @@ class WorkerProcess:
         self.since = self.born = perf_counter()  # When it entered that state.
         self.booted = False  # Its initializer has returned.
         self.hung_up = False  # Its socket has ended.
+        self.reaped = False  # It is known to be dead. Closing goes by this, whatever then fails in its exit handler.
         self.obsolete = ""  # Why it is to be replaced before its next job.
         self.jobs_done = 0
 

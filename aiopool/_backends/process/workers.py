@@ -223,6 +223,7 @@ class Workers:
         """A worker has died. The job that it was running fails, and its others are queued again."""
         dispatcher, slot = self._dispatcher, process.slot
         process.mark_exiting()
+        process.reaped = True
         while self._pipes.read(process, None):
             pass
         in_slot, began = self.current[slot.index] is process, process.page[protocol.SERIAL] == process.serial
