@@ -159,8 +159,9 @@ class ThreadBackend(Backend):
         return worker.slot.job
 
     def _spin(self, worker: WorkerThread, brief: bool) -> None:
-        """Only the first idle worker, which is the likeliest to be called, takes a CPU from the loop."""
-        scheduler, before, until = self._dispatcher.scheduler, worker.slot.bit - 1, perf_counter() + _SPIN
+        """Only the worker that is likeliest to be called takes a CPU: the one in use, or else the first idle one."""
+        scheduler, until = self._dispatcher.scheduler, perf_counter() + _SPIN
+        before = 0 if brief else worker.slot.bit - 1
         worker.spins_on = _platform.current_cpu() if brief else None
         while worker.wakeup.locked() and not scheduler.idle & before and perf_counter() < until:
             _platform.pause()
