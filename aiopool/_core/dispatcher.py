@@ -485,6 +485,9 @@ class Dispatcher:
         """Enforce a running job's timeout, and then its graces."""
         spec = job.spec
         if spec.group is not None:
+            # A start in the future means that the worker is importing. A tick may have seen the job just before that.
+            if now < started < math.inf and spec.group.timed_from >= slot.sent_at:
+                spec.group.timed_from = math.inf
             spec.group.start_clock(started)
         overdue = spec.timeout is not None and now - started > spec.timeout
         if job.stop is None:

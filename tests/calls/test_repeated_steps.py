@@ -138,7 +138,7 @@ async def test_blas_shares_the_cpus_only_while_several_threads_run_blocks(make_p
             await pool.map_blocks(body, np.ones(cpus + 1), block_size=1)
         except ValueError:
             assert fails
-        assert set().union(*seen) == {1}
+        assert set().union(*seen[: 1 if fails else None]) == {1}  # The first error lifts the limit.
         assert blas_threads() == {3}
         await pool.parallel_for(1, lambda start, stop: seen.append(blas_threads()))
         assert seen[-1] == {3}

@@ -302,7 +302,15 @@ async def test_a_many_item_calls_timeout_leaves_out_its_modules_import(make_pool
     source = f"import os\nif os.getpid() != {os.getpid()}:\n    __import__('builtins').gate.hold()\ndef body(*_): pass"
     (tmp_path / "slow_to_import.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    pool = await make_pool("process", 1, initializer=lambda: setattr(__import__("builtins"), "gate", gate))
+
+    def dawdle_before_imports():
+        """Let a tick see the job between its start and its import."""
+        from aiopool._pickling import modules
+
+        importing, __import__("builtins").gate = modules.importing, gate
+        modules.importing = lambda: time.sleep(0.03) or importing()
+
+    pool = await make_pool("process", 1, initializer=dawdle_before_imports)
     call = asyncio.create_task(pool.parallel_for(4, __import__("slow_to_import").body, timeout=0.2))
     await gate.entered()
     await asyncio.wait([call], timeout=0.4)  # Time in which to end too early.
